@@ -1,0 +1,1 @@
+"""Where the time, compute and memory of a pipeline of composed models go."""

@@ -1,0 +1,1 @@
+"""Finding models, patching them and recording their calls."""

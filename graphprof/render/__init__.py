@@ -1,0 +1,1 @@
+"""Writing views as text, pages, sheets and pictures."""

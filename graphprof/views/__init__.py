@@ -1,0 +1,1 @@
+"""Choosing the rows and columns that show a recording."""
