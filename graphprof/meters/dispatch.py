@@ -1,0 +1,288 @@
+"""See every op that torch executes on one thread. torch's private dispatch names live here alone."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphprof.meters import rules
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_push, _pop = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
+
+
+def _key_set(names: str) -> Any:
+    return reduce(lambda a, b: a | b, (_C.DispatchKeySet(_C._parse_dispatch_key(n)) for n in names.split()))
+
+
+_AUTOCAST = ("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastXPU")
+_KERNEL_KEYS = _key_set(" ".join(_AUTOCAST) + " Conjugate Negative ZeroTensor ADInplaceOrView")
+_BACKENDS = [
+    kind + device
+    for kind in ("", "NestedTensor", "Quantized", "Sparse", "SparseCsr")
+    for device in ("CPU", "CUDA", "MPS", "XPU", "Meta")
+    if _C._parse_dispatch_key(kind + device) is not None
+]
+# Frequent kernels that call nothing which _KERNEL_KEYS would alter, so they skip restoring them.
+_SELF_CONTAINED = rules.names("""addmm mm bmm convolution cat _to_copy copy_ empty embedding mean _softmax
+    native_batch_norm native_layer_norm max_pool2d_with_indices""")
+_CONTROL_FLOW = rules.names("""cond while_loop while_loop_stack_output map_impl scan associative_scan
+    invoke_subgraph hints_wrapper strict_mode""")
+
+
+class Op:
+    """What is known of one overload. FLOPs are twice the first result of `rule` plus the second."""
+
+    __slots__ = (
+        *("name", "is_view", "allocates", "is_attention", "is_free", "rule"),
+        *("_func", "_run", "_composite", "_own_kernels", "_restored"),
+    )  # fmt: skip
+    name: str
+    is_view: bool
+    allocates: bool
+    is_attention: bool
+    is_free: bool
+    rule: rules.Rule | None
+
+    def __init__(self, func: Any) -> None:
+        self._func = func
+        self._run = getattr(func, "_op", func)
+        self._composite = False
+        self._own_kernels: list[Any] = []
+        self._restored: Any = None
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            self.name, self.is_view, self.allocates = f"higher_order.{func.name()}", False, True
+        else:
+            self.name = rules.short_name(func._schema.name)
+            # torch.tensor() builds its result out of sight and announces it through lift_fresh.
+            fresh = self.name == "lift_fresh"
+            self.is_view = not fresh and (func.is_view or rules.only_looks(self.name))
+            aliases = any(result.alias_info for result in func._schema.returns)
+            self.allocates = fresh or not (self.is_view or aliases or not func._schema.returns)
+            if _C._dispatch_has_kernel(func.name()):
+                self._read_kernels(partial(_C._dispatch_has_kernel_for_dispatch_key, func.name()))
+        self.is_attention = rules.is_attention(self.name)
+        self._find_rule()
+
+    def __repr__(self) -> str:
+        return f"Op({self.name})"
+
+    def _read_kernels(self, has: Callable[[str], bool]) -> None:
+        self._composite = has("CompositeImplicitAutograd")
+        if self._composite:
+            nested = has("CompositeImplicitAutogradNestedTensor")
+            own = [key for key in _BACKENDS if has(key) or (nested and key.startswith("Nested"))]
+            self._own_kernels = [_C._parse_dispatch_key(key) for key in own]
+        elif self.is_view or self.name in _SELF_CONTAINED or torch.Tag.pointwise in self._func.tags:
+            return
+        # An op's own autocast kernel has run by now, and it turns autocast off for what follows.
+        self._restored = reduce(lambda keys, k: keys - _key_set(k), filter(has, _AUTOCAST), _KERNEL_KEYS)
+
+    def _find_rule(self) -> None:
+        schema = getattr(self._func, "_schema", None)
+        pointwise = torch.Tag.pointwise in getattr(self._func, "tags", ())
+        self.is_free, self.rule = rules.find(self.name, schema, pointwise, self.is_view)
+
+    def _decomposes(self, args: tuple[Any, ...]) -> bool:
+        for arg in args if self._own_kernels else ():
+            if isinstance(arg, torch.Tensor):
+                keys = _C._dispatch_keys(arg)
+                return not any(map(keys.has, self._own_kernels))
+        return True
+
+
+OnOp = Callable[[Op, tuple[Any, ...], dict[str, Any], Any], None]
+_OPS: dict[int, Op] = {}  # By id, as an overload hashes in Python. The Op keeps its overload alive.
+
+
+def _refresh_rules() -> None:
+    for op in list(_OPS.values()):
+        op._find_rule()
+
+
+rules.listeners.append(_refresh_rules)
+
+
+def _is_faking() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+class _Watcher(TorchDispatchMode):
+    """Pushed on the thread's stack directly, because `with mode:` saves and restores process globals."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, on_op: OnOp) -> None:
+        super().__init__()
+        self.on_op = on_op
+        self.began_faking = _is_faking()
+        self.enclosing_keys: Any = None  # The keys excluded in the composite op now being decomposed.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports dynamo, which takes seconds, and wraps every op.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = _OPS.get(id(func)) or _OPS.setdefault(id(func), Op(func))
+        kwargs = kwargs or {}
+        if types:
+            if _is_faking() and not self.began_faking:
+                return func(*args, **kwargs)  # torch is inferring shapes; nothing is computed.
+            if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+                return NotImplemented  # The wrapper unpacks itself, and its real ops come back here.
+        if op._restored is not None:
+            excluded = self._excluded_keys(op)
+            if op._composite and op._decomposes(args):
+                return self._decompose(func, excluded, args, kwargs)
+            with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+                out = op._run(*args, **kwargs)
+        elif op._run is func and func.name() in _CONTROL_FLOW:
+            return func(*(partial(self._watched, a) if callable(a) else a for a in args), **kwargs)
+        else:
+            out = op._run(*args, **kwargs)
+        self.on_op(op, args, kwargs, out)
+        return out
+
+    def _excluded_keys(self, op: Op) -> Any:
+        """torch turns autocast and lazy conjugation off in a mode, but an op's inner ops need them."""
+        before = self.enclosing_keys
+        if before is None:
+            with _C._RestorePythonTLSSnapshot():
+                before = _C._dispatch_tls_local_exclude_set()
+        return _C._dispatch_tls_local_exclude_set() - (op._restored - before)
+
+    def _decompose(self, func: Any, excluded: Any, args: Any, kwargs: Any) -> Any:
+        """Run the C++ kernel that autograd would have run; `func.decompose` prefers Python look-alikes."""
+        enclosing, self.enclosing_keys = self.enclosing_keys, excluded
+        _push(self)
+        try:
+            with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+                return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            _pop(None)
+            self.enclosing_keys = enclosing
+
+    def _watched(self, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _push(self)
+        try:
+            return body(*args, **kwargs)
+        finally:
+            _pop(None)
+
+
+def _take_modes() -> list[Any]:
+    """Empty this thread's mode stack; the bottom comes first."""
+    return [_pop(None) for _ in range(_C._len_torch_dispatch_stack())][::-1]
+
+
+class _ThreadStance:
+    """Stands in for dynamo's process-wide stance, and reads "force_eager" on watching threads only."""
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "stance" and threading.get_ident() in _EAGER.threads:
+            return "force_eager"
+        return getattr(self.real, name)
+
+
+class _EagerThreads:
+    """Keeps compiled code eager on some threads. Left alone under a mode, dynamo gives it up for good."""
+
+    MODULE = "torch._dynamo.eval_frame"
+
+    def __init__(self) -> None:
+        self.threads: list[int] = []
+        self.lock = threading.RLock()
+
+    @contextmanager
+    def including_this_one(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        try:
+            self.threads.append(thread)
+            self.update()
+            yield
+        finally:
+            self.threads.remove(thread)
+            self.update()
+
+    def update(self) -> None:
+        with self.lock:
+            module: Any = sys.modules.get(self.MODULE)
+            stance = getattr(module, "_stance", None)
+            if isinstance(stance, _ThreadStance):
+                if not self.threads:
+                    module._stance = stance.real
+            elif stance is not None and self.threads:
+                module._stance = _ThreadStance(stance)
+            awaited = bool(self.threads) and module is None
+            if awaited != (self in sys.meta_path):
+                # A new list, since another thread may be importing through the old one.
+                others = [finder for finder in sys.meta_path if finder is not self]
+                sys.meta_path = [self, *others] if awaited else others
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        """Catch dynamo's first import, which a model that compiles lazily makes during the watch."""
+        spec = PathFinder.find_spec(name, path) if name == self.MODULE else None
+        if spec is not None:
+            loader: Any = spec.loader
+
+            def exec_module(module: Any) -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                self.update()
+
+            loader.exec_module = exec_module
+        return spec
+
+
+_EAGER = _EagerThreads()
+
+
+@contextmanager
+def watch_ops(on_op: OnOp) -> Iterator[None]:
+    """Call `on_op(op, args, kwargs, out)` after each leaf op that this thread executes."""
+    watcher = _Watcher(on_op)
+    with _EAGER.including_this_one():
+        # TorchScript fuses ops after a few runs. Its setting is kept for the thread's last watch to
+        # restore, since asyncio tasks on one thread may leave their watches in any order.
+        if _EAGER.threads.count(thread := threading.get_ident()) == 1:
+            _JIT.optimize = _C._get_graph_executor_optimize()
+            _C._set_graph_executor_optimize(False)
+        _push(watcher)
+        try:
+            yield
+        finally:
+            for mode in _take_modes():
+                if mode is not watcher:
+                    _push(mode)
+            if _EAGER.threads.count(thread) == 1:
+                _C._set_graph_executor_optimize(getattr(_JIT, "optimize", True))
+
+
+_JIT = threading.local()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide the ops inside from every watch on this thread."""
+    modes = _take_modes()
+    for mode in modes:
+        if not isinstance(mode, _Watcher):
+            _push(mode)
+    try:
+        yield
+    finally:
+        _take_modes()
+        for mode in modes:
+            _push(mode)
