@@ -24,8 +24,10 @@ def _key_set(names: str) -> Any:
     return reduce(lambda a, b: a | b, (_C.DispatchKeySet(_C._parse_dispatch_key(n)) for n in names.split()))
 
 
-_AUTOCAST = ("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastXPU")
-_KERNEL_KEYS = _key_set(" ".join(_AUTOCAST) + " Conjugate Negative ZeroTensor ADInplaceOrView")
+_ONCE_ONLY = ("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastXPU", "ADInplaceOrView")
+_KERNEL_KEYS = _key_set(" ".join(_ONCE_ONLY) + " Conjugate Negative ZeroTensor")
+# Reached through cdist and pinverse, which turn autocast off where a mode cannot see it.
+_FULL_PRECISION = ("_euclidean_dist", "linalg_pinv")
 _BACKENDS = [
     kind + device
     for kind in ("", "NestedTensor", "Quantized", "Sparse", "SparseCsr")
@@ -37,14 +39,15 @@ _SELF_CONTAINED = rules.names("""addmm mm bmm convolution cat _to_copy copy_ emp
     native_batch_norm native_layer_norm max_pool2d_with_indices""")
 _CONTROL_FLOW = rules.names("""cond while_loop while_loop_stack_output map_impl scan associative_scan
     invoke_subgraph hints_wrapper strict_mode""")
+_SELF_COMPILING = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
 
 
 class Op:
     """What is known of one overload. FLOPs are twice the first result of `rule` plus the second."""
 
     __slots__ = (
-        *("name", "is_view", "allocates", "is_attention", "is_free", "rule"),
-        *("_func", "_run", "_composite", "_own_kernels", "_restored"),
+        "_composite", "_func", "_own_kernels", "_restored", "_run",
+        "allocates", "is_attention", "is_free", "is_view", "name", "rule",
     )  # fmt: skip
     name: str
     is_view: bool
@@ -84,13 +87,12 @@ class Op:
             self._own_kernels = [_C._parse_dispatch_key(key) for key in own]
         elif self.is_view or self.name in _SELF_CONTAINED or torch.Tag.pointwise in self._func.tags:
             return
-        # An op's own autocast kernel has run by now, and it turns autocast off for what follows.
-        self._restored = reduce(lambda keys, k: keys - _key_set(k), filter(has, _AUTOCAST), _KERNEL_KEYS)
+        # An op's own autocast or view kernel has run by now, and it turns its key off for what follows.
+        spent = [key for key in _ONCE_ONLY if has(key) or self.name in _FULL_PRECISION]
+        self._restored = _KERNEL_KEYS - _key_set(" ".join(spent)) if spent else _KERNEL_KEYS
 
     def _find_rule(self) -> None:
-        schema = getattr(self._func, "_schema", None)
-        pointwise = torch.Tag.pointwise in getattr(self._func, "tags", ())
-        self.is_free, self.rule = rules.find(self.name, schema, pointwise, self.is_view)
+        self.is_free, self.rule = rules.find(self.name, getattr(self._func, "_schema", None), self.is_view)
 
     def _decomposes(self, args: tuple[Any, ...]) -> bool:
         for arg in args if self._own_kernels else ():
@@ -130,6 +132,10 @@ class _Watcher(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default imports dynamo, which takes seconds, and wraps every op.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or dynamo would refuse the compiles that _ThreadStance lets through.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = _OPS.get(id(func)) or _OPS.setdefault(id(func), Op(func))
@@ -192,12 +198,19 @@ class _ThreadStance:
 
     def __getattr__(self, name: str) -> Any:
         if name == "stance" and threading.get_ident() in _EAGER.threads:
-            return "force_eager"
+            # torch.cond and its kin compile their bodies to find the weights that need gradients.
+            caller = sys._getframe(1)
+            for _ in range(2):
+                caller = caller.f_back or caller
+            if not (
+                torch.is_grad_enabled() and caller.f_globals.get("__name__", "").startswith(_SELF_COMPILING)
+            ):
+                return "force_eager"
         return getattr(self.real, name)
 
 
 class _EagerThreads:
-    """Keeps compiled code eager on some threads. Left alone under a mode, dynamo gives it up for good."""
+    """Keeps compiled code eager on some threads. Its fused kernels would hide their ops."""
 
     MODULE = "torch._dynamo.eval_frame"
 
@@ -247,6 +260,7 @@ class _EagerThreads:
 
 
 _EAGER = _EagerThreads()
+_JIT = threading.local()
 
 
 @contextmanager
@@ -268,9 +282,6 @@ def watch_ops(on_op: OnOp) -> Iterator[None]:
                     _push(mode)
             if _EAGER.threads.count(thread) == 1:
                 _C._set_graph_executor_optimize(getattr(_JIT, "optimize", True))
-
-
-_JIT = threading.local()
 
 
 @contextmanager

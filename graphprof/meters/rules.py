@@ -79,7 +79,7 @@ def is_attention(name: str) -> bool:
     return name in products.ATTENTION or name == "_safe_softmax"
 
 
-def find(name: str, schema: Any, pointwise: bool, is_view: bool) -> tuple[bool, Rule | None]:
+def find(name: str, schema: Any, is_view: bool) -> tuple[bool, Rule | None]:
     """Whether an overload is free, and its rule otherwise. Higher-order ops have no schema."""
     overload = schema.overload_name if schema else ""
     if rule := _registered.get((name, overload)) or _registered.get((name, None)):
@@ -89,9 +89,17 @@ def find(name: str, schema: Any, pointwise: bool, is_view: bool) -> tuple[bool, 
         return False, _bind(formula, schema)
     if is_view or _FREE.fullmatch(base):
         return True, None
-    if "." not in name and (pointwise or name.startswith("special_")):
+    if "." not in name and (name.startswith("special_") or _is_pointwise(base)):
         return False, _pointwise
     return False, None
+
+
+def _is_pointwise(name: str) -> bool:
+    """torch leaves the tag off some overloads, so one tagged overload speaks for all."""
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(
+        torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads()
+    )
 
 
 def _pointwise(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Cost | None:
