@@ -193,7 +193,7 @@ def _identify(op: Any) -> tuple[str, str | None]:
 
 
 def _decomposes(overload: Any) -> bool:
-    has, key = overload.has_kernel_for_dispatch_key, torch.DispatchKey  # type: ignore[attr-defined]
+    has, key = overload.has_kernel_for_dispatch_key, torch.DispatchKey
     try:
         return has(key.CompositeImplicitAutograd) and not (has(key.CPU) or has(key.CUDA))
     except RuntimeError:  # An overload that only TorchScript knows never reaches the dispatcher.
