@@ -1,0 +1,71 @@
+"""A summary of call durations that stays small, merges exactly and gives percentiles within 1%."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+# Bucket i > 0 holds GROWTH**(i - 1) <= ns < GROWTH**i, so its middle is within 0.5%. Bucket 0 holds 0 ns.
+GROWTH = 1.01
+BUCKETS = 1 << 13
+
+
+class Durations(NamedTuple):
+    samples: int = 0
+    sum_ns: int = 0
+    squares: int = 0
+    min_ns: int = 0
+    max_ns: int = 0
+    buckets: tuple[int, ...] = ()
+    counts: tuple[int, ...] = ()
+
+    @property
+    def mean_ns(self) -> float | None:
+        return self.sum_ns / self.samples if self.samples else None
+
+    @property
+    def std_ns(self) -> float | None:
+        if self.samples < 2:
+            return None
+        if self.min_ns == self.max_ns:
+            return 0.0
+        spread = self.samples * self.squares - self.sum_ns**2
+        return math.sqrt(max(spread, 0) / (self.samples * (self.samples - 1)))
+
+    @property
+    def iqr_ns(self) -> float | None:
+        low, high = self.percentile(25), self.percentile(75)
+        return None if low is None or high is None or self.samples < 2 else high - low
+
+    def percentile(self, percent: float) -> float | None:
+        """Interpolate between the two nearest samples, as numpy does."""
+        if not self.samples:
+            return None
+        ends = list(accumulate(self.counts))
+        position = (self.samples - 1) * percent / 100
+        below = self._sample(math.floor(position), ends)
+        return below + (self._sample(math.ceil(position), ends) - below) * (position % 1)
+
+    def _sample(self, rank: int, ends: list[int]) -> float:
+        if rank == self.samples - 1:
+            return self.max_ns
+        bucket = self.buckets[bisect_right(ends, rank)]
+        if not rank or not bucket:
+            return self.min_ns
+        return min(max(GROWTH ** (bucket - 0.5), self.min_ns), self.max_ns)
+
+
+def pool(parts: Iterable[Durations]) -> Durations:
+    filled = [part for part in parts if part.samples]
+    if len(filled) < 2:
+        return filled[0] if filled else Durations()
+    histogram: Counter[int] = Counter()
+    for part in filled:
+        histogram.update(dict(zip(part.buckets, part.counts, strict=True)))
+    buckets, counts = zip(*sorted(histogram.items()), strict=True)
+    samples, sums, squares, lows, highs, _, _ = zip(*filled, strict=True)
+    return Durations(sum(samples), sum(sums), sum(squares), min(lows), max(highs), buckets, counts)

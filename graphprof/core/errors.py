@@ -1,0 +1,37 @@
+"""Errors that name the cause and the right choices."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+_LISTED_CHOICES = 60
+
+
+def unknown(kind: str, given: object, choices: Iterable[str]) -> ValueError:
+    import difflib
+
+    names = list(choices)
+    if len(names) <= _LISTED_CHOICES:
+        return ValueError(f"unknown {kind} {given!r}; choose from: {', '.join(names)}")
+    close = difflib.get_close_matches(str(given), names, n=5) or names[:5]
+    return ValueError(f"unknown {kind} {given!r}; among the {len(names):,} choices are: {', '.join(close)}")
+
+
+def check_choice(kind: str, given: object, choices: Iterable[str]) -> None:
+    names = list(choices)
+    if given not in names:
+        raise unknown(kind, given, names)
+
+
+def check_count(option: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{option} must be a whole number of at least {least}, not {value!r}")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"this needs {module}: install graphprof with its '{extra}' extra") from error

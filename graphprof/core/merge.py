@@ -1,0 +1,169 @@
+"""Adding recordings together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from graphprof.core.durations import pool
+from graphprof.core.recording import NO_PARENT, Metering, Node, OpCount, Path, Recording, Timing, Values, Weight
+
+_KEPT_SPANS = 500_000
+
+
+def add_timings(timings: Sequence[Timing]) -> Timing:
+    *columns, durations = zip(*timings, strict=True)
+    return Timing._make([*map(sum, columns), pool(durations)])
+
+
+def add_values(parts: Iterable[Values | None]) -> Values | None:
+    given = [part for part in parts if part is not None]
+    if len(given) < 2:
+        return given[0] if given else None
+    states = {part.state for part in given}
+    state = states.pop() if len(states) == 1 else "partial"
+    elements, zeros, nans, infs = (sum(column) for column in list(zip(*given, strict=True))[1:5])
+    finite = [
+        (p.elements - p.nans - p.infs, p.mean, p.variance or 0.0, p.min or 0.0, p.max or 0.0)
+        for p in given
+        if p.mean is not None
+    ]
+    if not finite:
+        return Values(state, elements, zeros, nans, infs)
+    counts, _, _, lows, highs = zip(*finite, strict=True)
+    mean = math.fsum(count * own for count, own, *_ in finite) / sum(counts)
+    variance = math.fsum(count * (spread + (own - mean) ** 2) for count, own, spread, *_ in finite) / sum(counts)
+    return Values(state, elements, zeros, nans, infs, mean, variance, min(lows), max(highs))
+
+
+def add_meterings(meterings: Sequence[Metering]) -> Metering:
+    filled = [metering for metering in meterings if metering.calls or metering.ops]
+    if len(filled) < 2:
+        return filled[0] if filled else Metering()
+    ops: dict[tuple[str, str, bool], OpCount] = {}
+    for metering in filled:
+        for op in metering.ops:
+            key = op.name, op.output_shape, op.known
+            if seen := ops.get(key):
+                op = seen._replace(
+                    calls=seen.calls + op.calls,
+                    macs=seen.macs + op.macs,
+                    other_flops=seen.other_flops + op.other_flops,
+                )
+            ops[key] = op
+    return filled[0]._replace(
+        calls=sum(metering.calls for metering in filled),
+        ops=tuple(ops.values()),
+        output_bytes=sum(metering.output_bytes for metering in filled),
+        peak_bytes=max(metering.peak_bytes for metering in filled),
+        values=add_values(metering.values for metering in filled),
+    )
+
+
+def renumber_ops(metering: Metering, nodes: dict[int, int]) -> Metering:
+    ops = tuple(op._replace(after=nodes.get(op.after, NO_PARENT)) for op in metering.ops)
+    return metering._replace(ops=ops) if ops else metering
+
+
+class PathTree:
+    """Collects paths, adding up those with the same chain of nodes."""
+
+    def __init__(self) -> None:
+        self._index: dict[tuple[int, int, str], int] = {}
+        self._parts: list[list[Path]] = []
+
+    def add(self, path: Path) -> int:
+        index = self._index.setdefault((path.parent, path.node, path.shapes), len(self._parts))
+        if index == len(self._parts):
+            self._parts.append([])
+        self._parts[index].append(path)
+        return index
+
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(
+            parts[0]._replace(
+                timing=add_timings([part.timing for part in parts]),
+                metering=add_meterings([part.metering for part in parts]),
+            )
+            if len(parts) > 1
+            else parts[0]
+            for parts in self._parts
+        )
+
+
+def merge(recordings: Sequence[Recording]) -> Recording:
+    """Match nodes by name and add everything up. The order of `recordings` makes no difference."""
+    if not recordings:
+        raise ValueError("merge needs at least one report")
+    if len({recording.flops_per_mac for recording in recordings}) > 1:
+        raise ValueError("cannot merge reports that count FLOPs differently: their flops_per_mac differ")
+    recordings = sorted(recordings, key=lambda recording: (recording.nodes, repr(recording.paths[:64])))
+    index_of: dict[str, int] = {}
+    nodes: list[Node] = []
+    roots: dict[int, None] = {}
+    weights: dict[str, Weight] = {}
+    tree = PathTree()
+    runs = []
+
+    for recording in recordings:
+        moved = {old: index_of.setdefault(node.name, len(index_of)) for old, node in enumerate(recording.nodes)}
+        for old, node in enumerate(recording.nodes):
+            declares = tuple(moved[child] for child in node.declares)
+            if moved[old] == len(nodes):
+                nodes.append(node._replace(declares=declares))
+            else:
+                nodes[moved[old]] = _merge_node(nodes[moved[old]], node, declares)
+        roots.update(dict.fromkeys(moved[root] for root in recording.roots))
+        for weight in recording.weights or ():
+            weight = weight._replace(nodes=tuple(moved[node] for node in weight.nodes))
+            weights[weight.names[0]] = _merge_weight(weights.get(weight.names[0], weight), weight)
+        placed: list[int] = []
+        for parent, node_index, shapes, timing, metering in recording.paths:
+            parent = NO_PARENT if parent == NO_PARENT else placed[parent]
+            placed.append(tree.add(Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved))))
+        runs += [run._replace(path=tuple(placed[path] for path in run.path)) for run in recording.timeline]
+
+    runs.sort()
+    spans = sum(len(run.path) for run in runs)
+    while spans > _KEPT_SPANS and len(runs) > 1:
+        spans -= len(runs.pop(0).path)
+    settings: dict[str, set[str]] = {}
+    for recording in recordings:
+        for key, value in recording.configuration:
+            settings.setdefault(key, set()).update(value.split(" / "))
+
+    def largest(field: str) -> int | None:
+        return max((value for r in recordings if (value := getattr(r, field)) is not None), default=None)
+
+    return Recording(
+        nodes=tuple(nodes),
+        roots=tuple(roots),
+        paths=tree.paths(),
+        runs=sum(recording.runs for recording in recordings),
+        metered_runs=sum(recording.metered_runs for recording in recordings),
+        weights=tuple(weights.values()) if any(r.weights is not None for r in recordings) else None,
+        timeline=tuple(runs),
+        flops_per_mac=recordings[0].flops_per_mac,
+        attention=any(recording.attention for recording in recordings),
+        made_up_input=any(recording.made_up_input for recording in recordings),
+        optimizer_bytes=largest("optimizer_bytes"),
+        allocator_peak_bytes=largest("allocator_peak_bytes"),
+        overhead_ns=largest("overhead_ns"),
+        configuration=tuple((key, " / ".join(sorted(values))) for key, values in settings.items()),
+    )
+
+
+def _merge_node(kept: Node, other: Node, declares: tuple[int, ...]) -> Node:
+    if kept.type != other.type:
+        raise ValueError(f"cannot merge different models: {kept.name!r} is a {kept.type} and a {other.type}")
+    known = set(kept.declares)
+    return kept._replace(
+        declares=kept.declares + tuple(child for child in declares if child not in known),
+        device=kept.device if kept.device == other.device else "various",
+    )
+
+
+def _merge_weight(kept: Weight, other: Weight) -> Weight:
+    if kept.shape != other.shape:
+        raise ValueError(f"cannot merge different models: {kept.names[0]!r} is {kept.shape} and {other.shape}")
+    return kept._replace(used=kept.used or other.used)

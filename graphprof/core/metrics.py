@@ -1,0 +1,139 @@
+"""The vocabulary: each metric's id, header, unit and formula, defined once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from graphprof.core.analysis import Share
+
+
+class Metric(NamedTuple):
+    """`unit` is s, %, count, amount, B, /s, FLOP/s, number or text. An `additive` column sums over rows."""
+
+    id: str
+    header: str
+    unit: str
+    group: str
+    additive: bool
+    formula: Callable[[Share], Any]
+
+    def read(self, share: Share) -> Any:
+        """The value, or None where it was not measured."""
+        if self.id in share.fixed:
+            return share.fixed[self.id]
+        return self.formula(share) if getattr(share, _NEEDS[self.group]) else None
+
+
+_NEEDS = {
+    "time": "timed",
+    "parameters": "weighed",
+    "compute": "metered",
+    "memory": "metered",
+    "description": "nodes",
+}
+
+
+def _seconds(ns: float | None) -> float | None:
+    return None if ns is None else ns / 1e9
+
+
+def _ratio(part: float, whole: float, scale: float = 100.0) -> float | None:
+    return scale * part / whole if whole else None
+
+
+def _common(texts: Iterable[str]) -> str | None:
+    distinct = set(texts) - {""}
+    return "various" if len(distinct) > 1 else next(iter(distinct), None)
+
+
+def _of_nodes(field: str) -> Callable[[Share], str | None]:
+    return lambda s: _common(getattr(s.analysis.recording.nodes[node], field) for node in s.nodes)
+
+
+def _calls(s: Share) -> float:
+    return s.calls if s.analysis.timed else s.metered_calls
+
+
+def _first_item(s: Share) -> float | None:
+    return _ratio(sum(t.first_item_ns for t in s.timings), sum(t.streams for t in s.timings), 1e-9)
+
+
+def _flop_rate(s: Share) -> float | None:
+    runs = s.analysis.recording.runs
+    return _ratio(s.analysis.per_run(s.flops) * runs, s.total_ns, 1e9) if runs and s.flops else None
+
+
+def _output_bytes(s: Share) -> float:
+    return s.analysis.per_run(sum(s.analysis.recording.paths[index].metering.output_bytes for index in s.top))
+
+
+def _input_shape(s: Share) -> str | None:
+    given = _common(s.analysis.recording.paths[index].shapes for index in s.paths)
+    return given or _common(m.input_shape for m in s.meterings)
+
+
+def _slowest_rank(s: Share) -> tuple[int | None, float | None]:
+    totals = [sum(rank[node] for node in s.nodes) for rank in s.analysis.recording.rank_ns]
+    return (totals.index(max(totals)), max(totals) / 1e9) if any(totals) else (None, None)
+
+
+_DEFINITIONS = [
+    Metric("calls", "Calls", "count", "description", False, _calls),
+    Metric("errors", "Errors", "count", "time", False, lambda s: sum(t.errors for t in s.timings)),
+    Metric("total_s", "Total", "s", "time", False, lambda s: s.total_ns / 1e9),
+    Metric("net_s", "Net", "s", "time", True, lambda s: s.net.ns / 1e9),
+    Metric("total_pct", "Total %", "%", "time", False, lambda s: _ratio(s.total_ns, s.analysis.root_ns)),
+    Metric("net_pct", "Net %", "%", "time", True, lambda s: _ratio(s.net.ns, s.analysis.root_ns)),
+    Metric(
+        "critical_pct", "Critical %", "%", "time", True, lambda s: _ratio(s.net.critical_ns, s.analysis.root_ns)
+    ),
+    Metric("mean_s", "Mean", "s", "time", False, lambda s: _seconds(s.durations.mean_ns)),
+    Metric("std_s", "SD", "s", "time", False, lambda s: _seconds(s.durations.std_ns)),
+    Metric("p50_s", "Median", "s", "time", False, lambda s: _seconds(s.durations.percentile(50))),
+    Metric("p95_s", "p95", "s", "time", False, lambda s: _seconds(s.durations.percentile(95))),
+    Metric("p99_s", "p99", "s", "time", False, lambda s: _seconds(s.durations.percentile(99))),
+    Metric("iqr_s", "IQR", "s", "time", False, lambda s: _seconds(s.durations.iqr_ns)),
+    Metric("first_item_s", "First item", "s", "time", False, _first_item),
+    Metric(
+        "throughput", "Throughput", "/s", "time", False,
+        lambda s: _ratio(s.durations.samples, s.durations.sum_ns, 1e9),
+    ),
+    Metric("slowest_rank", "Slowest rank", "count", "time", False, lambda s: _slowest_rank(s)[0]),
+    Metric("slowest_rank_s", "Its total", "s", "time", False, lambda s: _slowest_rank(s)[1]),
+    Metric("params", "Params", "amount", "parameters", False, lambda s: s.size.params),
+    Metric("net_params", "Net params", "amount", "parameters", True, lambda s: s.net.params),
+    Metric(
+        "params_pct", "Params %", "%", "parameters", False,
+        lambda s: _ratio(s.size.params, s.analysis.whole.size.params),
+    ),
+    Metric("trainable_params", "Trainable", "amount", "parameters", False, lambda s: s.size.trainable),
+    Metric("effective_params", "Effective", "amount", "parameters", False, lambda s: s.size.params - s.size.pruned),
+    Metric("param_bytes", "Param size", "B", "parameters", False, lambda s: s.size.param_bytes),
+    Metric("buffer_bytes", "Buffer size", "B", "parameters", False, lambda s: s.size.buffer_bytes),
+    Metric("macs", "MACs", "amount", "compute", False, lambda s: s.analysis.per_run(s.macs)),
+    Metric("net_macs", "Net MACs", "amount", "compute", True, lambda s: s.analysis.per_run(s.net.macs)),
+    Metric("flops", "FLOPs", "amount", "compute", False, lambda s: s.analysis.per_run(s.flops)),
+    Metric("net_flops", "Net FLOPs", "amount", "compute", True, lambda s: s.analysis.per_run(s.net.flops)),
+    Metric("flops_pct", "FLOPs %", "%", "compute", False, lambda s: _ratio(s.flops, s.analysis.whole.flops)),
+    Metric("flops_per_s", "Achieved", "FLOP/s", "compute", False, _flop_rate),
+    Metric("output_bytes", "Output size", "B", "memory", False, _output_bytes),
+    Metric(
+        "peak_bytes", "Peak memory", "B", "memory", False,
+        lambda s: max([m.peak_bytes for m in s.meterings], default=0),
+    ),
+    Metric("type", "Type", "text", "description", False, _of_nodes("type")),
+    Metric("device", "Device", "text", "description", False, _of_nodes("device")),
+    Metric("input_shape", "Input", "text", "description", False, _input_shape),
+    Metric(
+        "output_shape", "Output", "text", "description", False,
+        lambda s: _common(m.output_shape for m in s.meterings),
+    ),
+    Metric("details", "Details", "text", "description", False, _of_nodes("details")),
+    Metric("mode", "Mode", "text", "description", False, _of_nodes("mode")),
+]  # fmt: skip
+METRICS = {metric.id: metric for metric in _DEFINITIONS}
+
+
+def read_all(share: Share) -> dict[str, Any]:
+    return {metric.id: metric.read(share) for metric in _DEFINITIONS}
