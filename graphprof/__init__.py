@@ -1,1 +1,63 @@
 """Where the time, compute and memory of a pipeline of composed models go."""
+
+from importlib import import_module
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that reading a report never waits for torch or numpy.
+_HOMES = {
+    "Profiler": "profiler",
+    "summary": "oneshot",
+    "profile": "oneshot",
+    "Report": "report",
+    "compare": "report",
+    "load": "report",
+    "merge": "report",
+    "gather": "distributed",
+    "Table": "table",
+    "Diagram": "table",
+    "Column": "views.columns",
+    "Style": "views.style",
+    "register_adapter": "capture.adapters",
+    "register_rule": "meters.rules",
+    "OpCost": "meters.rules",
+}
+__all__ = [
+    "Column",
+    "Diagram",
+    "OpCost",
+    "Profiler",
+    "Report",
+    "Style",
+    "Table",
+    "compare",
+    "gather",
+    "load",
+    "merge",
+    "profile",
+    "register_adapter",
+    "register_rule",
+    "summary",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from graphprof.capture.adapters import register_adapter
+    from graphprof.distributed import gather
+    from graphprof.meters.rules import OpCost, register_rule
+    from graphprof.oneshot import profile, summary
+    from graphprof.profiler import Profiler
+    from graphprof.report import Report, compare, load, merge
+    from graphprof.table import Diagram, Table
+    from graphprof.views.columns import Column
+    from graphprof.views.style import Style
+else:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'graphprof' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"graphprof.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return __all__

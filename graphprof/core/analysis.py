@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain
@@ -38,13 +40,27 @@ class Analysis:
         self.children: list[list[int]] = [[] for _ in paths]
         self.root_paths: list[int] = []
         self.own: list[Cost] = []
+        # A path's meters are per run of its own root. Counting in 1 / run_unit of a run keeps them whole.
+        root_runs: Counter[int] = Counter()
+        for path in paths:
+            if path.parent == NO_PARENT:
+                root_runs[path.node] += path.metering.calls
+        runs = {
+            at: p.metering.runs or root_runs[p.node] or 1
+            for at, p in enumerate(paths)
+            if p.parent == NO_PARENT
+        }
+        self.run_unit = math.lcm(*runs.values())
+        self.scale: list[int] = []
         for index, (parent, node, _, timing, metering) in enumerate(paths):
+            scale = self.run_unit // runs[index] if parent == NO_PARENT else self.scale[parent]
+            self.scale.append(scale)
             self.paths_of[node].append(index)
             (self.root_paths if parent == NO_PARENT else self.children[parent]).append(index)
             macs = other = 0
             for op in metering.ops:
-                macs += op.macs
-                other += op.other_flops
+                macs += op.macs * scale
+                other += op.other_flops * scale
             self.own.append(Cost(timing.net_ns, timing.critical_ns, macs, self.flops(macs, other)))
         self.macs_below = [cost.macs for cost in self.own]
         self.flops_below = [cost.flops for cost in self.own]
@@ -57,12 +73,13 @@ class Analysis:
     def flops(self, macs: int, other_flops: int) -> int:
         return self.recording.flops_per_mac * macs + other_flops
 
-    def op_cost(self, op: OpCount) -> Cost:
-        return Cost(macs=op.macs, flops=self.flops(op.macs, op.other_flops))
+    def op_cost(self, op: OpCount, path: int) -> Cost:
+        scale = self.scale[path]
+        return Cost(macs=op.macs * scale, flops=self.flops(op.macs, op.other_flops) * scale)
 
     def per_run(self, amount: int) -> float:
-        whole, rest = divmod(amount, self.recording.metered_runs)
-        return amount / self.recording.metered_runs if rest else whole
+        whole, rest = divmod(amount, self.run_unit)
+        return amount / self.run_unit if rest else whole
 
     def node_named(self, name: str) -> int:
         if name not in self._by_name:
@@ -123,7 +140,9 @@ class Analysis:
 
     def share(self, node: int) -> Share:
         paths = self.paths_of[node]
-        net = add_costs([Cost(params=self.holdings.owned_params[node]), *(self.own[index] for index in paths)])
+        net = add_costs(
+            [Cost(params=self.holdings.owned_params[node]), *(self.own[index] for index in paths)]
+        )
         return Share(self, [node], paths, net, [index for index in paths if self.outermost[index]])
 
 
@@ -162,7 +181,9 @@ class Share:
         self.weighed = analysis.weighed and bool(nodes) and not (opaque and not self.size.params)
         # Calls that were timed but never metered have an unknown cost; a node that never ran has none.
         self.metered = (
-            analysis.metered and bool(self.metered_calls or not self.calls) and not (opaque and not self.flops)
+            analysis.metered
+            and bool(self.metered_calls or not self.calls)
+            and not (opaque and not self.flops)
         )
 
     @cached_property

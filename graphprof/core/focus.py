@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from graphprof.core.analysis import Analysis
 from graphprof.core.graph import reach
 from graphprof.core.merge import PathTree, renumber_ops
@@ -23,21 +25,31 @@ def focus(analysis: Analysis, root: int) -> Recording:
     critical = _critical_ns(analysis, tops, inside)
     tree = PathTree()
     placed: dict[int, int] = {}
+    divisors: dict[int, int] = {}
     for index in inside:
         parent, node, shapes, timing, metering = recording.paths[index]
         timing = timing._replace(critical_ns=critical[index])
         parent = NO_PARENT if index in tops else placed[parent]
-        placed[index] = tree.add(Path(parent, moved[node], shapes, timing, renumber_ops(metering, moved)))
+        runs = analysis.run_unit // analysis.scale[index]
+        placed[index] = tree.add(
+            Path(parent, moved[node], shapes, timing, renumber_ops(metering, moved)), runs
+        )
+        divisors[placed[index]] = runs if index in tops else 0
+    paths = [p._replace(metering=p.metering._replace(runs=divisors[at])) for at, p in enumerate(tree.paths())]
 
     weights = []
     for weight in recording.weights or ():
-        if kept := [(name, moved[at]) for name, at in zip(weight.names, weight.nodes, strict=True) if at in moved]:
+        if kept := [
+            (name, moved[at]) for name, at in zip(weight.names, weight.nodes, strict=True) if at in moved
+        ]:
             names, nodes = zip(*kept, strict=True)
             weights.append(weight._replace(names=names, nodes=nodes))
     return recording._replace(
-        nodes=tuple(recording.nodes[old]._replace(declares=tuple(moved[c] for c in held[old])) for old in moved),
+        nodes=tuple(
+            recording.nodes[old]._replace(declares=tuple(moved[c] for c in held[old])) for old in moved
+        ),
         roots=(0,),
-        paths=tree.paths(),
+        paths=tuple(paths),
         weights=tuple(weights) if analysis.weighed else None,
         timeline=tuple(part for run in recording.timeline for part in _split(run, tops, placed)),
         optimizer_bytes=None,
@@ -66,10 +78,9 @@ def _critical_ns(analysis: Analysis, tops: set[int], inside: list[int]) -> dict[
 
 def _split(run: Run, tops: set[int], placed: dict[int, int]) -> list[Run]:
     """One run for each call of the new root."""
-    parts: list[list[tuple[int, int, int, int, int, bool]]] = []
+    parts: list[list[tuple[Any, ...]]] = []
     position: dict[int, tuple[int, int]] = {}
-    columns = zip(run.path, run.parent, run.start_ns, run.end_ns, run.track, run.failed, strict=True)
-    for span, (path, parent, start, end, track, failed) in enumerate(columns):
+    for span, (path, parent, *rest) in enumerate(zip(*run[3:], strict=True)):
         if path in tops:
             part, parent = len(parts), NO_PARENT
             parts.append([])
@@ -78,5 +89,5 @@ def _split(run: Run, tops: set[int], placed: dict[int, int]) -> list[Run]:
         else:
             continue
         position[span] = part, len(parts[part])
-        parts[part].append((placed[path], parent, start, end, track, failed))
+        parts[part].append((placed[path], parent, *rest))
     return [Run(run.started_ns, run.process, run.tracks, *zip(*part, strict=True)) for part in parts]

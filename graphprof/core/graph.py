@@ -107,7 +107,9 @@ class Holdings:
 
     def below(self, nodes: Sequence[int]) -> Size:
         units = set(nodes).union(*(self._shared[node] for node in nodes))
-        return _add([self._private[unit] for unit in units if len(nodes) < 2 or not self._inside(unit, units)])
+        return _add(
+            [self._private[unit] for unit in units if len(nodes) < 2 or not self._inside(unit, units)]
+        )
 
     def _inside(self, unit: int, units: set[int]) -> bool:
         """Whether the private sum of another of `units` already holds this one."""

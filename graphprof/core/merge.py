@@ -6,7 +6,17 @@ import math
 from collections.abc import Iterable, Sequence
 
 from graphprof.core.durations import pool
-from graphprof.core.recording import NO_PARENT, Metering, Node, OpCount, Path, Recording, Timing, Values, Weight
+from graphprof.core.recording import (
+    NO_PARENT,
+    Metering,
+    Node,
+    OpCount,
+    Path,
+    Recording,
+    Timing,
+    Values,
+    Weight,
+)
 
 _KEPT_SPANS = 500_000
 
@@ -32,7 +42,9 @@ def add_values(parts: Iterable[Values | None]) -> Values | None:
         return Values(state, elements, zeros, nans, infs)
     counts, _, _, lows, highs = zip(*finite, strict=True)
     mean = math.fsum(count * own for count, own, *_ in finite) / sum(counts)
-    variance = math.fsum(count * (spread + (own - mean) ** 2) for count, own, spread, *_ in finite) / sum(counts)
+    variance = math.fsum(count * (spread + (own - mean) ** 2) for count, own, spread, *_ in finite) / sum(
+        counts
+    )
     return Values(state, elements, zeros, nans, infs, mean, variance, min(lows), max(highs))
 
 
@@ -53,6 +65,7 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
             ops[key] = op
     return filled[0]._replace(
         calls=sum(metering.calls for metering in filled),
+        runs=sum(metering.runs for metering in filled),
         ops=tuple(ops.values()),
         output_bytes=sum(metering.output_bytes for metering in filled),
         peak_bytes=max(metering.peak_bytes for metering in filled),
@@ -69,11 +82,11 @@ class PathTree:
     """Collects paths, adding up those with the same chain of nodes."""
 
     def __init__(self) -> None:
-        self._index: dict[tuple[int, int, str], int] = {}
+        self._index: dict[tuple[int, int, str, int], int] = {}
         self._parts: list[list[Path]] = []
 
-    def add(self, path: Path) -> int:
-        index = self._index.setdefault((path.parent, path.node, path.shapes), len(self._parts))
+    def add(self, path: Path, apart: int = 0) -> int:
+        index = self._index.setdefault((path.parent, path.node, path.shapes, apart), len(self._parts))
         if index == len(self._parts):
             self._parts.append([])
         self._parts[index].append(path)
@@ -106,7 +119,9 @@ def merge(recordings: Sequence[Recording]) -> Recording:
     runs = []
 
     for recording in recordings:
-        moved = {old: index_of.setdefault(node.name, len(index_of)) for old, node in enumerate(recording.nodes)}
+        moved = {
+            old: index_of.setdefault(node.name, len(index_of)) for old, node in enumerate(recording.nodes)
+        }
         for old, node in enumerate(recording.nodes):
             declares = tuple(moved[child] for child in node.declares)
             if moved[old] == len(nodes):
@@ -120,7 +135,9 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         placed: list[int] = []
         for parent, node_index, shapes, timing, metering in recording.paths:
             parent = NO_PARENT if parent == NO_PARENT else placed[parent]
-            placed.append(tree.add(Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved))))
+            placed.append(
+                tree.add(Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved)))
+            )
         runs += [run._replace(path=tuple(placed[path] for path in run.path)) for run in recording.timeline]
 
     runs.sort()
@@ -165,5 +182,7 @@ def _merge_node(kept: Node, other: Node, declares: tuple[int, ...]) -> Node:
 
 def _merge_weight(kept: Weight, other: Weight) -> Weight:
     if kept.shape != other.shape:
-        raise ValueError(f"cannot merge different models: {kept.names[0]!r} is {kept.shape} and {other.shape}")
+        raise ValueError(
+            f"cannot merge different models: {kept.names[0]!r} is {kept.shape} and {other.shape}"
+        )
     return kept._replace(used=kept.used or other.used)

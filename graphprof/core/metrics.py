@@ -9,7 +9,7 @@ from graphprof.core.analysis import Share
 
 
 class Metric(NamedTuple):
-    """`unit` is s, %, count, amount, B, /s, FLOP/s, number or text. An `additive` column sums over rows."""
+    """`unit` is s, %, count, amount, B, /s, FLOP/s, shape or text. An `additive` column sums over rows."""
 
     id: str
     header: str
@@ -60,12 +60,21 @@ def _first_item(s: Share) -> float | None:
 
 
 def _flop_rate(s: Share) -> float | None:
-    runs = s.analysis.recording.runs
-    return _ratio(s.analysis.per_run(s.flops) * runs, s.total_ns, 1e9) if runs and s.flops else None
+    """Each timed call is taken to do the work of the metered calls on its path."""
+    flops = 0.0
+    for index in s.top:
+        _, _, _, timing, metering = s.analysis.recording.paths[index]
+        if timing.calls and not metering.calls:
+            return None
+        flops += (
+            s.analysis.flops_below[index] * timing.calls / (s.analysis.scale[index] * (metering.calls or 1))
+        )
+    return _ratio(flops, s.total_ns, 1e9) if flops else None
 
 
 def _output_bytes(s: Share) -> float:
-    return s.analysis.per_run(sum(s.analysis.recording.paths[index].metering.output_bytes for index in s.top))
+    paths, scale = s.analysis.recording.paths, s.analysis.scale
+    return s.analysis.per_run(sum(paths[index].metering.output_bytes * scale[index] for index in s.top))
 
 
 def _input_shape(s: Share) -> str | None:
@@ -124,9 +133,9 @@ _DEFINITIONS = [
     ),
     Metric("type", "Type", "text", "description", False, _of_nodes("type")),
     Metric("device", "Device", "text", "description", False, _of_nodes("device")),
-    Metric("input_shape", "Input", "text", "description", False, _input_shape),
+    Metric("input_shape", "Input", "shape", "description", False, _input_shape),
     Metric(
-        "output_shape", "Output", "text", "description", False,
+        "output_shape", "Output", "shape", "description", False,
         lambda s: _common(m.output_shape for m in s.meterings),
     ),
     Metric("details", "Details", "text", "description", False, _of_nodes("details")),

@@ -80,6 +80,7 @@ class Metering(NamedTuple):
     input_shape: str = ""
     output_shape: str = ""
     values: Values | None = None
+    runs: int = 0  # At a root that `focus` made: the metered runs of the root that it was under.
 
 
 class Path(NamedTuple):
@@ -102,6 +103,7 @@ class Run(NamedTuple):
     parent: tuple[int, ...]
     start_ns: tuple[int, ...]
     end_ns: tuple[int, ...]
+    net_ns: tuple[int, ...]
     track: tuple[int, ...]
     failed: tuple[bool, ...]
 

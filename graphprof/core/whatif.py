@@ -18,7 +18,9 @@ def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
         factors[analysis.node_named(name)] = factor
     latency_ns = analysis.whole.durations.mean_ns
     if latency_ns is None:
-        raise ValueError("what_if needs timed runs: use graphprof.profile(), or call the model outside metering()")
+        raise ValueError(
+            "what_if needs timed runs: use graphprof.profile(), or call the model outside metering()"
+        )
 
     speeds: list[float] = []
     for path, outermost in zip(recording.paths, analysis.outermost, strict=True):
@@ -64,7 +66,9 @@ def _schedule(run: Run, span: int, children: list[int], lengths: list[float], sp
             joined_at, new_joined_at = ends[done], max(new_joined_at, new_end[done])
         track = run.track[child]
         previous = last_on_track.get(track) if track != run.track[span] else None
-        after, new_after = (joined_at, new_joined_at) if previous is None else (ends[previous], new_end[previous])
+        after, new_after = (
+            (joined_at, new_joined_at) if previous is None else (ends[previous], new_end[previous])
+        )
         new_end[child] = new_after + max(starts[child] - after, 0) / speed + lengths[child]
         last_on_track[track] = child
     last = max((ends[child] for child in children), default=starts[span])

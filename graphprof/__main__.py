@@ -1,0 +1,3 @@
+from graphprof.cli import main
+
+main()

@@ -1,0 +1,129 @@
+"""Telling models from everything else by their class, without running any of an object's code."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import logging
+import sys
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+from graphprof.capture.adapters import ENTRIES, Adapter, adapter_for, package_of
+
+_DATA_PACKAGES = {"graphprof", "numpy", "pandas", "polars", "pyarrow", "scipy", "torch", "xarray"}
+_NEVER_MODELS = (str, bytes, type, enum.Enum, BaseException, logging.Logger, logging.Handler)
+_HELPER_SUFFIXES = ("Config", "Logger", "Settings")
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_MODULE_STATE = frozenset(
+    """training _parameters _buffers _modules _non_persistent_buffers_set _is_full_backward_hook
+    _backward_hooks _backward_pre_hooks _forward_hooks _forward_hooks_with_kwargs _forward_hooks_always_called
+    _forward_pre_hooks _forward_pre_hooks_with_kwargs _state_dict_hooks _state_dict_pre_hooks
+    _load_state_dict_pre_hooks _load_state_dict_post_hooks __getstate__ _replicate_for_data_parallel""".split()  # noqa: SIM905
+)
+# These modules only hold a quantized layer's weights, though they define `forward`.
+_PACKED_WEIGHTS = {"LinearPackedParams", "EmbeddingPackedParams"}
+_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def class_attribute(cls: type, name: str, default: Any = None) -> Any:
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return default
+
+
+def state_of(thing: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def is_module_class(cls: type) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(cls, torch.nn.Module)
+
+
+def is_mutable_class(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def is_method(member: Any) -> bool:
+    """Whether a class member can be called on an instance, without a property having to run first."""
+    if isinstance(member, type | property | functools.cached_property) or hasattr(type(member), "__set__"):
+        return False
+    return callable(member) or hasattr(type(member), "__get__")
+
+
+class Kind:
+    """What discovery needs to know of one class."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+        adapter = adapter_for(cls)
+        self.adapter = adapter or Adapter()
+        self.is_module = is_module_class(cls)
+        self.is_collection = issubclass(cls, list | tuple | dict)
+        self.is_record = cls is SimpleNamespace or class_attribute(cls, "__dataclass_fields__") is not None
+        foreign = package_of(cls) in _DATA_PACKAGES or package_of(cls) in sys.stdlib_module_names
+        self.may_be_model = (self.is_module or adapter is not None or cls is SimpleNamespace) or (
+            is_mutable_class(cls) and not foreign and not issubclass(cls, _NEVER_MODELS)
+        )
+        self.entry_names = (*ENTRIES, *self.adapter.entries)
+        members: dict[str, Any] = {}
+        for base in reversed(cls.__mro__) if self.may_be_model or self.is_record else ():
+            members.update(base.__dict__)
+        self.entries = [
+            name for name in self.entry_names if name in members and self._enters(name, members[name])
+        ]
+        self.slots = {
+            name: member
+            for name, member in (members.items() if "__slots__" in members else ())
+            if type(member) is MemberDescriptorType
+        }
+        self.class_state = {
+            name: members[name] for name in ("configuration_key", "model_dependencies") if name in members
+        }
+        names = {base.__name__ for base in cls.__mro__} if self.is_module else set()
+        self.is_compiled = bool(names & {"OptimizedModule", "ScriptModule"})
+        if names & _PACKED_WEIGHTS:
+            self.entries = []
+        elif self.is_compiled:
+            self.entries = ["__call__"] if "ScriptModule" in names else ["__call__", "forward"]
+
+    def _enters(self, name: str, member: Any) -> bool:
+        if name == "__call__":
+            return (
+                not self.is_module and not self.cls.__name__.endswith(_HELPER_SUFFIXES) and is_method(member)
+            )
+        return is_method(member) and getattr(member, "__name__", "") != "_forward_unimplemented"
+
+    def entries_of(self, thing: Any) -> list[str]:
+        """The class's entry methods, and those that the object holds as plain attributes."""
+        if not self.may_be_model or self.is_compiled or (self.is_module and self.entries):
+            return self.entries
+        state = state_of(thing)
+        held = [
+            name
+            for name in self.entry_names[1:]
+            if name in state and name not in self.entries and package_of(type(state[name])) in _FUNCTION_HOMES
+            and callable(state[name])
+        ]  # fmt: skip
+        return self.entries + held
+
+    def attributes(self, thing: Any) -> list[tuple[str, Any]]:
+        """The attributes that might hold something."""
+        skipped = _MODULE_STATE if self.is_module else ()
+        state = state_of(thing).copy()
+        found = [item for item in state.items() if item[0] not in skipped and type(item[1]) not in _SCALARS]
+        for name, slot in self.slots.items():
+            try:
+                found.append((name, slot.__get__(thing)))
+            except AttributeError:
+                continue
+        return found
+
+
+# A callable object under an entry's name is a sub-model, as in `self.transform = Normalize()`.
+_FUNCTION_HOMES = ("builtins", "functools", "asgiref")

@@ -1,0 +1,212 @@
+"""Putting wrappers on methods, and taking them off without a trace.
+
+A torch module is patched on the instance, because a patched class would recompile every compiled model that
+uses it. All else is patched on the class and looked up by identity, which keeps the object's own state clean
+for whatever copies, compares or saves it.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from graphprof.capture.kinds import class_attribute, is_module_class, is_mutable_class, state_of
+
+Wrap = Callable[[Any], Any]
+Undo = Callable[[], None]
+lock = threading.RLock()
+_MISSING: Any = object()
+
+
+class _Stack:
+    """The wrappers on one attribute of one object, innermost first."""
+
+    __slots__ = ("base", "holder", "name", "own", "value", "wraps")
+
+    def __init__(self, holder: Any, name: str, own: Any, base: Any) -> None:
+        self.holder, self.name, self.own, self.base = holder, name, own, base
+        self.wraps: list[Wrap] = []
+        self.value = own
+
+    def rebuild(self) -> None:
+        value = self.base
+        for wrap in self.wraps:
+            value = wrap(value)
+        self.value = value
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Leave alone what someone else has put on top; our wrapper below it passes through."""
+        if state.get(self.name) is self.value:
+            if self.own is _MISSING:
+                del state[self.name]
+            else:
+                state[self.name] = self.own
+
+
+class _Patches:
+    """Sits on a patched instance as its `__getstate__`, and keeps the patches out of copies."""
+
+    __slots__ = ("holder", "stacks")
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+        self.stacks: list[_Stack] = []
+
+    def __call__(self) -> Any:
+        state = getattr(type(self.holder), "__getstate__", vars)(self.holder)
+        return self.strip(state.copy()) if isinstance(state, dict) else state
+
+    def replicate(self) -> Any:
+        replica = type(self.holder)._replicate_for_data_parallel(self.holder)
+        self.strip(replica.__dict__)
+        return replica
+
+    def strip(self, state: dict[str, Any]) -> dict[str, Any]:
+        for stack in reversed(self.stacks):
+            stack.restore(state)
+        state.pop("__getstate__", None)
+        state.pop("_replicate_for_data_parallel", None)
+        return state
+
+
+def _patch_instance(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
+    state = holder.__dict__
+    patches = state.get("__getstate__")
+    if type(patches) is not _Patches:
+        patches = state["__getstate__"] = _Patches(holder)
+        state["_replicate_for_data_parallel"] = patches.replicate
+    for stack in patches.stacks:
+        if stack.name == name and stack.value is base:
+            break
+    else:
+        stack = _Stack(holder, name, state.get(name, _MISSING), base)
+        patches.stacks.append(stack)
+
+    def undo() -> None:
+        stack.wraps.remove(wrap)
+        if not stack.wraps:
+            stack.restore(state)
+            patches.stacks.remove(stack)
+            if not patches.stacks:
+                patches.strip(state)
+        elif state.get(name) is stack.value:
+            stack.rebuild()
+            state[name] = stack.value
+
+    stack.wraps.append(wrap)
+    stack.rebuild()
+    state[name] = stack.value
+    return undo
+
+
+class _ClassPatch:
+    """A descriptor that gives patched instances their wrapper, and all others what they got before."""
+
+    def __init__(self, cls: type, name: str) -> None:
+        self.cls, self.name = cls, name
+        self.original = cls.__dict__.get(name, _MISSING)
+        self.stacks: dict[int, _Stack] = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        stack = self.stacks.get(id(instance))
+        if stack is not None and stack.own is _MISSING:
+            return stack.value
+        if self.original is _MISSING:
+            return getattr(super(self.cls, owner if instance is None else instance), self.name)
+        bind = getattr(type(self.original), "__get__", None)
+        return bind(self.original, instance, owner) if bind else self.original
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # cloudpickle copies a script's classes member by member, to processes that have no profiler.
+        inherited = (vars(base)[self.name] for base in self.cls.__mro__[1:] if self.name in vars(base))
+        return operator.getitem, ([next(inherited, None) if self.original is _MISSING else self.original], 0)
+
+
+class _AttributePatch(_ClassPatch):
+    """The same for a callable in the instance's `__dict__`, which only a data descriptor can outrank."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        own = state_of(instance).get(self.name, _MISSING)
+        if own is _MISSING or class_attribute(type(instance), self.name) is not self:
+            return super().__get__(instance, owner)
+        stack = self.stacks.get(id(instance))
+        return stack.value if stack is not None and stack.own is own else own
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        state_of(instance)[self.name] = value
+
+    def __delete__(self, instance: Any) -> None:
+        if state_of(instance).pop(self.name, _MISSING) is _MISSING:
+            raise AttributeError(self.name)
+
+
+def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
+    cls = type(holder)
+    own = _MISSING if name == "__call__" else state_of(holder).get(name, _MISSING)
+    descriptor = cls.__dict__.get(name)
+    if not isinstance(descriptor, _ClassPatch):
+        descriptor = _ClassPatch(cls, name)
+    if own is not _MISSING:
+        descriptor.__class__ = _AttributePatch
+    stack = descriptor.stacks.get(id(holder)) or _Stack(holder, name, own, base)
+    if stack.own is not own:  # Reassigned since the last patch.
+        stack.own = stack.base = own
+
+    def undo() -> None:
+        stack.wraps.remove(wrap)
+        stack.rebuild()
+        if not stack.wraps:
+            del descriptor.stacks[id(holder)]
+        if not descriptor.stacks:
+            restore_class(cls, name, descriptor, descriptor.original)
+
+    stack.wraps.append(wrap)
+    stack.rebuild()
+    descriptor.stacks[id(holder)] = stack
+    if cls.__dict__.get(name) is not descriptor:
+        type.__setattr__(cls, name, descriptor)
+    return undo
+
+
+def restore_class(cls: type, name: str, ours: Any, original: Any) -> None:
+    if cls.__dict__.get(name) is ours:
+        if original is _MISSING:
+            type.__delattr__(cls, name)
+        else:
+            type.__setattr__(cls, name, original)
+
+
+def patch_every_instance(cls: type, name: str, wrap: Wrap) -> Undo:
+    original, ours = cls.__dict__.get(name, _MISSING), wrap(getattr(cls, name))
+    setattr(cls, name, ours)
+    return lambda: restore_class(cls, name, ours, original)
+
+
+@lru_cache(maxsize=256)
+def _takes_instance_patch(cls: type) -> bool:
+    """A module that copies itself its own way would take an instance's patch along."""
+    if not is_module_class(cls):
+        return not is_mutable_class(cls)
+    hooks = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
+    return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in hooks)
+
+
+def patch(holder: Any, name: str, wrap: Wrap) -> Undo | None:
+    """Replace `holder.name` by `wrap(holder.name)`. Gives None if the object does not offer that method."""
+    try:
+        base = object.__getattribute__(holder, name)
+    except AttributeError:  # scikit-learn offers some methods only when an inner estimator has them.
+        return None
+    cls: type = type(holder)
+    if not callable(base):
+        return None
+    if name != "__call__" and _takes_instance_patch(cls) and hasattr(holder, "__dict__"):
+        return _patch_instance(holder, name, wrap, base)
+    if not is_mutable_class(cls):
+        raise TypeError(
+            f"cannot patch {cls.__name__}.{name}, a built-in: call it inside profiler.section(name)"
+        )
+    return _patch_class(holder, name, wrap, base)

@@ -1,0 +1,79 @@
+"""The tree of call paths, and the routes along it that make a repeated call one dictionary lookup."""
+
+from __future__ import annotations
+
+from graphprof.core.recording import NO_PARENT
+
+FLAG_BITS = 4
+OTHER_SHAPES = "other shapes"
+_SPARE_PATHS = 10_000
+_PATHS_PER_NODE = 8
+
+
+class Site:
+    """One way into a node. A stage or section runs on behalf of the model around it."""
+
+    __slots__ = ("is_model", "method", "node")
+
+    def __init__(self, node: int, method: str, is_model: bool) -> None:
+        self.node, self.method, self.is_model = node, method, is_model
+
+
+class Place:
+    """A call path, with the model that is running there and those of its methods that are in progress."""
+
+    __slots__ = ("borrowed", "methods", "model", "path", "routes", "slot", "steps")
+
+    def __init__(self, path: int, model: int, methods: tuple[str, ...], borrowed: bool = False) -> None:
+        self.path, self.model, self.methods, self.borrowed = path, model, methods, borrowed
+        self.slot = path << FLAG_BITS
+        self.steps: dict[object, Place] = {}
+        self.routes: dict[Site, Place] = {}  # The steps that need nothing but two clock readings.
+
+    def continues(self, site: Site) -> bool:
+        """Another method of the running model is the same call; one already in progress is recursion."""
+        return self.model == site.node and site.method not in self.methods
+
+    def with_method(self, method: str) -> Place:
+        if method not in self.steps:
+            self.steps[method] = Place(self.path, self.model, (*self.methods, method))
+        return self.steps[method]
+
+
+class PathTable:
+    """Numbers the paths as they first occur.
+
+    Branching can reach exponentially many. Past a budget that follows the model's size, a new path borrows
+    the first one between the same two nodes, so every figure of a node or an edge stays exact.
+    """
+
+    def __init__(self, nodes: int) -> None:
+        self.keys: list[tuple[int, int, str]] = []  # parent, node, shapes
+        self.depths: list[int] = []
+        self.top = Place(NO_PARENT, NO_PARENT, ())
+        self._budget = _SPARE_PATHS + _PATHS_PER_NODE * nodes
+        self._index: dict[tuple[int, int, str], int] = {}
+        self._lenders: dict[tuple[int, int, str], int] = {}
+        self._borrowed: dict[tuple[int, int, tuple[str, ...]], Place] = {}
+
+    def allow(self, nodes: int) -> None:
+        self._budget += _PATHS_PER_NODE * nodes
+
+    def step(self, caller: Place, site: Site, shapes: str) -> Place:
+        """Find a step that `caller.steps` lacks. The recorder's lock must be held."""
+        model, methods = (site.node, (site.method,)) if site.is_model else (caller.model, caller.methods)
+        key = caller.path, site.node, shapes
+        full = len(self.keys) >= self._budget and key not in self._index
+        if full and shapes:
+            key = caller.path, site.node, OTHER_SHAPES
+        edge = NO_PARENT if caller is self.top else self.keys[caller.path][1], site.node, key[2]
+        if full and edge in self._lenders:
+            lent = self._lenders[edge], model, methods
+            return self._borrowed.get(lent) or self._borrowed.setdefault(lent, Place(*lent, borrowed=True))
+        if key not in self._index:
+            self.depths.append(0 if caller is self.top else self.depths[caller.path] + 1)
+            self.keys.append(key)
+            self._index[key] = len(self.keys) - 1
+            self._lenders.setdefault(edge, len(self.keys) - 1)
+        place = Place(self._index[key], model, methods)
+        return caller.steps.setdefault((site, key[2]) if shapes else site, place)

@@ -1,0 +1,117 @@
+"""Carrying the current call into threads. The patches are process-wide, and go with the last profiler."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from contextvars import ContextVar
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from graphprof.capture.lanes import job, serials
+from graphprof.capture.patching import Undo, patch_every_instance
+from graphprof.capture.recorder import Recorder, sessions
+
+Function = Callable[..., Any]
+State = list[tuple[ContextVar[Any], Any]]
+recorders: list[Recorder] = []
+_undo: list[Undo] = []
+
+
+def _state() -> State:
+    """Only graphprof's own variables travel; the program's behave as they did."""
+    return [(sessions, sessions.get()), *((recorder.frame, recorder.frame.get()) for recorder in recorders)]
+
+
+def _idle() -> State:
+    return [(sessions, ()), *((recorder.frame, recorder.idle) for recorder in recorders)]
+
+
+def _run_in(state: State, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    tokens = [variable.set(value) for variable, value in state]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for token in tokens:
+            token.var.reset(token)
+
+
+def _carried(function: Function) -> Function:
+    state = _state()
+
+    def carried(*args: Any, **kwargs: Any) -> Any:
+        job.serial = next(serials)
+        if not state[0][1]:
+            return _run_in(state, function, *args, **kwargs)
+        with ExitStack() as stack:
+            for session in state[0][1]:
+                stack.enter_context(session.watching())
+            return _run_in(state, function, *args, **kwargs)
+
+    return carried
+
+
+def _start(original: Function) -> Function:
+    @functools.wraps(original)
+    def start(thread: Any) -> Any:
+        if thread.ident is not None or not any(r.frame.get() is not r.idle for r in recorders):
+            return original(thread)
+        state, run = vars(thread), _carried(thread.run)
+        own = state.get("run")
+
+        def restore() -> None:
+            if state.get("run") is run_once:
+                del state["run"]
+                state.update({"run": own} if own else {})
+
+        def run_once() -> None:
+            restore()
+            run()
+
+        state["run"] = run_once
+        try:
+            return original(thread)
+        except RuntimeError:
+            restore()
+            raise
+
+    return start
+
+
+def _submit(original: Function) -> Function:
+    """The job belongs to the current call. The workers, which submitting may start, belong to none."""
+
+    @functools.wraps(original)
+    def submit(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if recorders and args:
+            args = (_carried(args[0]), *args[1:])
+        if isinstance(pool, ThreadPool):  # joblib submits later batches from the callback.
+            kwargs.update({key: _carried(kwargs[key]) for key in ("func", "callback") if kwargs.get(key)})
+        return _run_in(_idle(), original, pool, *args, **kwargs)
+
+    return submit
+
+
+def _create(original: Function) -> Function:
+    return functools.wraps(original)(lambda *args, **kwargs: _run_in(_idle(), original, *args, **kwargs))
+
+
+def follow(recorder: Recorder) -> Undo:
+    """The patching lock must be held, here and for the undoing."""
+    if not recorders:
+        _undo.append(patch_every_instance(threading.Thread, "start", _start))
+        _undo.append(patch_every_instance(ThreadPoolExecutor, "submit", _submit))
+        _undo.append(patch_every_instance(ThreadPool, "__init__", _create))
+        for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
+            _undo.append(patch_every_instance(ThreadPool, name, _submit))
+    recorders.append(recorder)
+
+    def undo() -> None:
+        recorders.remove(recorder)
+        while _undo and not recorders:
+            _undo.pop()()
+
+    return undo

@@ -1,0 +1,104 @@
+"""Following the storages that ops allocate, to know how many tensor bytes are alive."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+
+
+def parts_of(tensor: Any) -> list[Any]:
+    """The plain tensors that hold a tensor's data."""
+    if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):
+        return [part for name in tensor.__tensor_flatten__()[0] for part in parts_of(getattr(tensor, name))]
+    if tensor.layout is _STRIDED or tensor.layout not in _SPARSE_PARTS:
+        return [tensor]
+    return [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
+
+
+class _Block(weakref.ref):  # type: ignore[type-arg]
+    __slots__ = ("born", "key", "size")
+    born: int
+    key: int
+    size: int
+
+
+class LiveBytes:
+    """The storages made during one run. Views and in-place results share theirs, so they add nothing."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.births = 0
+        self._blocks: dict[int, _Block] = {}
+
+    def _free(self, block: _Block) -> None:
+        self.now -= block.size
+        self._blocks.pop(block.key, None)
+
+    def _holders(self, tensor: Any) -> list[tuple[Any, int]]:
+        """The objects whose life is that of the tensor's memory, and their sizes."""
+        holders = []
+        for part in parts_of(tensor):
+            if part.layout is _STRIDED:
+                storage = part.untyped_storage()
+                holders.append((storage, storage.nbytes()))
+            else:  # An mkldnn tensor shows no storage.
+                holders.append((part, part.numel() * part.element_size()))
+        return holders
+
+    def note(self, tensor: Any, fresh: bool) -> None:
+        if type(tensor) is torch.Tensor and tensor.layout is _STRIDED:
+            storage = tensor.untyped_storage()
+            self._note(storage, storage.nbytes(), fresh)
+        else:
+            for holder, size in self._holders(tensor):
+                self._note(holder, size, fresh)
+
+    def _note(self, holder: Any, size: int, fresh: bool) -> None:
+        block = self._blocks.get(id(holder))
+        if block is not None:  # `resize_` and `out=` can grow a storage.
+            self.now += size - block.size
+            block.size = size
+        elif fresh:
+            block = self._blocks[id(holder)] = _Block(holder, self._free)
+            block.key, block.size, block.born = id(holder), size, self.births
+            self.births += 1
+            self.now += size
+
+    def made_since(self, births: int, tensors: list[Any]) -> int:
+        """The bytes of the storages under `tensors` that are younger than `births`."""
+        found = {id(holder): self._blocks.get(id(holder)) for t in tensors for holder, _ in self._holders(t)}
+        return sum([block.size for block in found.values() if block is not None and block.born >= births])
+
+
+class AllocatorPeak:
+    """The CUDA allocator's peak, without resetting the statistics that the program may be reading.
+
+    An op's scratch memory is gone when it returns, so its peak is taken as what was allocated before it plus
+    all that it allocated, and never more than the allocator's own high-water mark.
+    """
+
+    def __init__(self) -> None:
+        self.peak: int | None = None
+        self._before = [self._read(device) for device in range(torch.cuda.device_count())]
+
+    @staticmethod
+    def _read(device: int) -> dict[str, int]:
+        return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+
+    def after_op(self, device: int) -> None:
+        before, after = self._before[device], self._read(device)
+        self._before[device] = after
+        during = min(before["current"] + after["allocated"] - before["allocated"], after["peak"])
+        self.peak = max(self.peak or 0, during)

@@ -1,0 +1,139 @@
+"""What a one-call door runs: a model or a function, by one of its methods, to the end of its result."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+
+from graphprof.capture.discovery import are_roots, no_entry
+from graphprof.capture.kinds import Kind
+from graphprof.oneshot.inputs import Arguments
+
+
+class Subject(NamedTuple):
+    model: Any
+    calls: list[tuple[Any, str]]  # Each root, and the method to call on it.
+    name: str | None = None
+    methods: tuple[str, ...] = ()
+
+
+def _captured(function: Any) -> dict[str, Any]:
+    """What a function can reach by name, so that the models among it are found."""
+    if isinstance(function, functools.partial):
+        return {**_captured(function.func), **_by_name(function.func, (function.args, function.keywords))}
+    if isinstance(function, MethodType):
+        return {"self": function.__self__}
+    function = inspect.unwrap(function)
+    if not isinstance(function, FunctionType):
+        return {type(function).__name__: function}
+    codes, names = [function.__code__], dict[str, Any]()
+    for code in codes:
+        codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
+        names.update(
+            {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
+        )
+    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    return {**names, **defaults, **inspect.getclosurevars(function).nonlocals}
+
+
+def _by_name(function: Any, arguments: Arguments) -> dict[str, Any]:
+    try:
+        return dict(inspect.signature(function).bind_partial(*arguments[0], **arguments[1]).arguments)
+    except (TypeError, ValueError):
+        return {}
+
+
+def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
+    if isinstance(model, MethodType) and method is None and not isinstance(model.__self__, type):
+        if getattr(model.__self__, model.__name__, None) == model:
+            model, method = model.__self__, model.__name__
+    kind = Kind(type(model))
+    plain = isinstance(model, FunctionType | BuiltinFunctionType | MethodType | functools.partial)
+    if plain or (callable(model) and not kind.may_be_model and not isinstance(model, type)):
+        if method is not None:
+            raise ValueError(f"a function has no method {method!r}: leave `method` out")
+        holder = type("function", (), {})()
+        vars(holder).update({**_captured(model), **_by_name(model, arguments), "<call>": model})
+        name = getattr(getattr(model, "func", model), "__name__", "function")
+        return Subject(holder, [(holder, "<call>")], name, ("<call>",))
+    roots = list(model.values()) if are_roots(model) else [model]
+    return Subject(
+        model, [(root, method or _main_method(root)) for root in roots], None, (method,) if method else ()
+    )
+
+
+def _main_method(model: Any) -> str:
+    kind = Kind(type(model))
+    entries = kind.entries_of(model)
+    if not entries and not isinstance(model, type):
+        raise no_entry("the model", model, "method=...")
+    return kind.adapter.main or (
+        "__call__" if not entries or (kind.is_module and "forward" in entries) else entries[0]
+    )
+
+
+def needs_arguments(model: Any, method: str) -> bool:
+    target = getattr(model, "forward" if method == "__call__" and hasattr(model, "forward") else method)
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        return True
+    required = any(
+        p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
+    )
+    return required or (isinstance(model, torch.nn.Module) and bool(parameters))
+
+
+class Runner:
+    """Calls a method and consumes what it returns. Async work shares one event loop across runs."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def __call__(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        result = target(*args, **kwargs)
+        if inspect.isgenerator(result):
+            deque(result, maxlen=0)
+        elif inspect.isawaitable(result) or inspect.isasyncgen(result):
+            self._complete(_consume(result, torch.is_grad_enabled()))
+
+    def _complete(self, work: Any) -> None:
+        loop = self._loop = self._loop or asyncio.new_event_loop()
+        if asyncio._get_running_loop() is None:
+            loop.run_until_complete(work)
+        else:  # A notebook's loop is running on this thread.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(loop.run_until_complete, work).result()
+
+    def close(self) -> None:
+        if self._loop is not None:
+            self._complete(_wind_down())
+            self._loop.close()
+
+
+async def _consume(result: Any, grad: bool) -> None:
+    with torch.set_grad_enabled(grad):
+        while inspect.isawaitable(result):
+            result = await result
+        if inspect.isasyncgen(result):
+            async for _ in result:
+                pass
+        elif inspect.isgenerator(result):
+            deque(result, maxlen=0)
+
+
+async def _wind_down() -> None:
+    await asyncio.sleep(0)  # Lets the loop begin closing the generators that were dropped.
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+    await asyncio.get_running_loop().shutdown_asyncgens()

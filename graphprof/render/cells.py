@@ -1,0 +1,74 @@
+"""A grid's cells as strings, and users' text made harmless."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from graphprof.views import units
+from graphprof.views.grid import Grid, Heading, Row
+
+Formats = str | Sequence[str] | None
+
+
+def printable(text: str) -> str:
+    """Control characters become visible escapes, so a name cannot break a line or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def is_text(heading: Heading) -> bool:
+    return heading.unit in ("text", "shape")
+
+
+class Numbers(NamedTuple):
+    """tabulate's options for numbers. A list of formats begins with the name column's."""
+
+    floatfmt: Formats = None
+    intfmt: Formats = None
+    missingval: str = units.MISSING
+
+    def forced(self, value: Any, column: int) -> str | None:
+        if value is None:
+            return self.missingval
+        spec = self.floatfmt if type(value) is float else self.intfmt if type(value) is int else None
+        if spec is not None and not isinstance(spec, str):
+            spec = spec[column + 1] if column + 1 < len(spec) else None
+        return None if spec is None else format(value, spec)
+
+
+def header_of(heading: Heading, grid: Grid) -> str:
+    """Raw numbers carry no unit, so their header does."""
+    suffix = f" ({heading.unit})"
+    bare = grid.style.units == "raw" and heading.unit in ("s", "B", "/s", "FLOP/s")
+    return heading.header + (suffix if bare and not heading.header.endswith(suffix) else "")
+
+
+def format_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None) -> list[list[str]]:
+    digits, numbers = grid.style.digits, numbers or Numbers()
+    forcing = numbers != Numbers()
+    columns = []
+    for index, heading in enumerate(grid.headings):
+        unit, values = heading.unit, [row.values[index] for row in rows]
+        if grid.style.units == "human":
+            texts = [units.human(value, unit, digits) for value in values]
+        elif unit == "s":
+            decimals = seconds_decimals(values)
+            texts = [
+                f"{value:.{decimals}f}" if isinstance(value, float) else units.raw(value, unit)
+                for value in values
+            ]
+        else:
+            texts = [units.raw(value, unit) for value in values]
+        if forcing:
+            forced = [numbers.forced(value, index) for value in values]
+            texts = [text if given is None else given for text, given in zip(texts, forced, strict=True)]
+        columns.append(texts)
+    return [list(cells) for cells in zip(*columns, strict=True)] if columns else [[] for _ in rows]
+
+
+def seconds_decimals(values: Sequence[Any]) -> int:
+    """Enough to give the smallest value two digits."""
+    smallest = min((abs(value) for value in values if isinstance(value, float) and value), default=1.0)
+    return min(max(units.decimals_for(smallest, 2), 3), 9)

@@ -1,0 +1,73 @@
+"""The graph as Mermaid and DOT, and as images through Graphviz."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+import textwrap
+
+from graphprof.render.cells import printable
+from graphprof.views.picture import Picture
+
+IMAGE_FORMATS = ("svg", "pdf", "png")
+_MARKED, _LINE, _INK = "#b30000", "#8a8f98", "#1b1f24"
+
+
+def _mermaid_text(text: str) -> str:
+    return re.sub(
+        r"[^\w .,%()/]|(?<![^\W_])_|_(?![^\W_])|(?<=^\d)\.",
+        lambda match: f"#{ord(match[0])};",
+        printable(text),
+    )
+
+
+def mermaid(picture: Picture) -> str:
+    lines = ["flowchart LR", f"  %% {picture.legend}"]
+    for index, box in enumerate(picture.boxes):
+        lines.append(f'  n{index}["{_mermaid_text(box.label)}<br>{_mermaid_text(box.figures)}"]')
+    for source, target, calls, marked in picture.arrows:
+        lines.append(f"  n{source} {'==>' if marked else '-->' if calls else '-.->'}|{calls}| n{target}")
+    lines += [
+        f"  style n{i} fill:{box.fill},stroke:{_LINE},color:{_INK}" for i, box in enumerate(picture.boxes)
+    ]
+    if marks := [str(index) for index, arrow in enumerate(picture.arrows) if arrow.marked]:
+        lines.append(f"  linkStyle {','.join(marks)} stroke:#d7301f")
+    return "\n".join(lines)
+
+
+def _quoted(*lines: str) -> str:
+    escaped = (
+        printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines
+    )
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def dot(picture: Picture) -> str:
+    font = 'fontname="Helvetica"'
+    lines = [
+        "digraph graphprof {",
+        f'  graph [rankdir=LR, nodesep=0.18, ranksep=0.35, pad=0.15, {font}, fontsize=9, fontcolor="#57606a",',
+        f"    label={_quoted(' ', *textwrap.wrap(picture.legend, 100))}];",
+        f'  node [shape=box, style="rounded,filled", color="{_LINE}", fontcolor="{_INK}", {font}, fontsize=10, margin="0.14,0.06"];',
+        f'  edge [color="{_LINE}", arrowsize=0.6, {font}, fontsize=9];',
+    ]
+    for index, box in enumerate(picture.boxes):
+        lines.append(f'  n{index} [label={_quoted(box.label, box.figures)}, fillcolor="{box.fill}"];')
+    for source, target, calls, marked in picture.arrows:
+        look = f', color="{_MARKED}", penwidth=2' if marked else "" if calls else ", style=dashed"
+        lines.append(f'  n{source} -> n{target} [label="{calls:,}"{look}];')
+    return "\n".join([*lines, "}"])
+
+
+def image(picture: Picture, form: str) -> bytes:
+    program = shutil.which("dot")
+    if program is None:
+        raise FileNotFoundError(
+            f"a {form} picture needs Graphviz: put its `dot` on the PATH, or save .dot or .mmd"
+        )
+    command = [program, f"-T{form}", *(["-Gdpi=144"] if form == "png" else [])]
+    done = subprocess.run(command, input=dot(picture).encode(), capture_output=True, check=False)
+    if done.returncode:
+        raise OSError(f"Graphviz failed: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout

@@ -1,0 +1,66 @@
+"""CSV and xlsx, with numbers as numbers and text as text."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from graphprof.core.errors import import_extra
+from graphprof.render.text import as_sheet_text
+from graphprof.views.grid import Grid
+
+_NUMBER_FORMATS = {
+    "amount": "#,##0",
+    "B": "#,##0",
+    "count": "#,##0",
+    "%": "0.0",
+    "s": "0.000000",
+    "x": "0.00",
+}
+
+
+def columns_of(grid: Grid) -> dict[str, list[Any]]:
+    columns = {h.id: [row.values[index] for row in grid.rows] for index, h in enumerate(grid.headings)}
+    return {"name": [row.name for row in grid.rows], **columns}
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+    output = io.StringIO()
+    for row in (header, *rows):
+        csv.writer(output).writerow(as_sheet_text(cell) if isinstance(cell, str) else cell for cell in row)
+    return output.getvalue()
+
+
+def grid_csv(grid: Grid) -> str:
+    columns = columns_of(grid)
+    return csv_text(list(columns), zip(*columns.values(), strict=True))
+
+
+def tvm_csv(calls: list[dict[str, dict[str, Any]]]) -> str:
+    header = sorted({key for call in calls for key in call})
+    return csv_text(header, ([next(iter(call[key].values())) for key in header] for call in calls))
+
+
+def workbook(grid: Grid) -> bytes:
+    output = io.BytesIO()
+    book = import_extra("xlsxwriter", "xlsx").Workbook(output, {"in_memory": True, "nan_inf_to_errors": True})
+    sheet, bold = book.add_worksheet("graphprof"), book.add_format({"bold": True})
+    units = ["text", *(heading.unit for heading in grid.headings)]
+    for column, ((id, values), unit) in enumerate(zip(columns_of(grid).items(), units, strict=True)):
+        width = max([len(id), *(len(value) if isinstance(value, str) else 14 for value in values)]) + 2
+        look = book.add_format({"num_format": _NUMBER_FORMATS.get(unit, "General")})
+        sheet.set_column(column, column, min(width, 80), look)
+        sheet.write_string(0, column, id, bold)
+        for row, value in enumerate(values, 1):
+            if isinstance(value, int | float):
+                sheet.write_number(row, column, value)
+            elif value is not None:
+                sheet.write_string(row, column, str(value))
+    sheet.freeze_panes(1, 1)
+    notes = book.add_worksheet("notes")
+    for row, line in enumerate(grid.footer):
+        notes.write_string(row, 0, line)
+    book.close()
+    return output.getvalue()

@@ -1,0 +1,103 @@
+"""The kept runs as a Chrome trace and as OpenTelemetry spans."""
+
+from __future__ import annotations
+
+import json
+from functools import cache
+from typing import Any
+
+from graphprof.core.analysis import Analysis
+from graphprof.core.errors import import_extra
+from graphprof.core.recording import NO_PARENT, Run
+
+
+def _kept_runs(analysis: Analysis) -> list[Run]:
+    if not analysis.recording.timeline:
+        raise ValueError("this report keeps no timed run: time at least one, with keep_runs above 0")
+    return sorted(analysis.recording.timeline)
+
+
+def _attributes(analysis: Analysis, index: int) -> dict[str, Any]:
+    """A span's description, and what the meters counted for one call on its path."""
+    path = analysis.recording.paths[index]
+    node = analysis.recording.nodes[path.node]
+    found: dict[str, Any] = {"type": node.type, "device": node.device}
+    if shapes := path.shapes or path.metering.input_shape:
+        found["input_shape"] = shapes
+    if (calls := path.metering.calls) and not node.opaque:
+        found.update(
+            params=analysis.holdings.below([path.node]).params,
+            macs=analysis.macs_below[index] // (calls * analysis.scale[index]),
+            flops=analysis.flops_below[index] // (calls * analysis.scale[index]),
+            peak_bytes=path.metering.peak_bytes,
+        )
+    return found
+
+
+def chrome_trace(analysis: Analysis) -> str:
+    recording, runs = analysis.recording, _kept_runs(analysis)
+    attributes = cache(lambda path: _attributes(analysis, path))
+    events: list[dict[str, Any]] = []
+    rows: dict[
+        tuple[int, str], list[list[int]]
+    ] = {}  # For each track name, its ids and how long each is busy.
+    count = 0
+    for run in runs:
+        origin = run.started_ns - runs[0].started_ns
+        by_track: dict[int, list[int]] = {}
+        for span in sorted(range(len(run.path)), key=run.start_ns.__getitem__):
+            by_track.setdefault(run.track[span], []).append(span)
+        for track, spans in by_track.items():
+            # Threads may share a name, and a viewer needs the spans of one row to nest.
+            named = rows.setdefault((run.process, run.tracks[track]), [])
+            row = next((row for row in named if row[1] <= origin + run.start_ns[spans[0]]), None)
+            if row is None:
+                named.append(row := [count := count + 1, 0])
+                name = {"name": run.tracks[track]}
+                events.append(
+                    {"ph": "M", "name": "thread_name", "pid": run.process, "tid": count, "args": name}
+                )
+            row[1] = origin + max(run.end_ns[span] for span in spans)
+            events += [
+                {
+                    "ph": "X",
+                    "name": recording.nodes[recording.paths[run.path[span]].node].name,
+                    "cat": "graphprof",
+                    "pid": run.process,
+                    "tid": row[0],
+                    "ts": (origin + run.start_ns[span]) / 1e3,
+                    "dur": (run.end_ns[span] - run.start_ns[span]) / 1e3,
+                    "args": {**attributes(run.path[span]), "failed": True}
+                    if run.failed[span]
+                    else attributes(run.path[span]),
+                }
+                for span in spans
+            ]
+    document = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": dict(recording.configuration)}
+    return json.dumps(document, separators=(",", ":"))
+
+
+def export_spans(analysis: Analysis, tracer_provider: Any) -> int:
+    trace = import_extra("opentelemetry.trace", "otel")
+    outside = import_extra("opentelemetry.context", "otel").Context()
+    recording, runs = analysis.recording, _kept_runs(analysis)
+    tracer = trace.get_tracer("graphprof", tracer_provider=tracer_provider)
+    attributes = cache(lambda path: {f"graphprof.{k}": v for k, v in _attributes(analysis, path).items()})
+    for run in runs:
+        spans: list[Any] = []
+        for index, (path, parent) in enumerate(zip(run.path, run.parent, strict=True)):
+            span = tracer.start_span(
+                recording.nodes[recording.paths[path].node].name,
+                outside if parent == NO_PARENT else trace.set_span_in_context(spans[parent], outside),
+                attributes={
+                    **attributes(path),
+                    "graphprof.net_s": run.net_ns[index] / 1e9,
+                    "thread.name": run.tracks[run.track[index]],
+                },
+                start_time=run.started_ns + run.start_ns[index],
+            )
+            if run.failed[index]:
+                span.set_status(trace.StatusCode.ERROR)
+            span.end(run.started_ns + run.end_ns[index])
+            spans.append(span)
+    return sum(len(run.path) for run in runs)

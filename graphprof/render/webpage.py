@@ -1,0 +1,68 @@
+"""The whole report as one page that works offline. Its template, style and script are in `page/`."""
+
+from __future__ import annotations
+
+import json
+from importlib.resources import files
+from string import Template
+
+from graphprof.core.analysis import Analysis
+from graphprof.core.totals import Totals
+from graphprof.render.cells import format_rows, is_text
+from graphprof.render.html import text
+from graphprof.views import footer, nodes
+from graphprof.views.picture import make_picture
+from graphprof.views.style import Style
+from graphprof.views.tables import Request, make_grid
+from graphprof.views.units import human
+
+_HEADLINES = [
+    ("p50_s", "Median latency", "s"),
+    ("throughput", "Runs per second", "number"),
+    ("params", "Parameters", "amount"),
+    ("macs", "MACs per run", "amount"),
+    ("flops", "FLOPs per run", "amount"),
+    ("peak_bytes", "Peak memory", "B"),
+]
+
+
+def webpage(analysis: Analysis, totals: Totals) -> str:
+    recording = analysis.recording
+    columns = nodes.default_columns(analysis, flat=False)
+    measures = [id for id in ("total_s", "flops") if totals[id]]
+    grid = make_grid(
+        analysis, totals, Request(columns=[*columns, *measures], fold=False, max_rows=None), Style()
+    )
+    position = {heading.id: index for index, heading in enumerate(grid.headings)}
+    picture = make_picture(analysis, Request(max_rows=24)) if grid.rows else None
+    data = {
+        "columns": [[heading.header, is_text(heading)] for heading in grid.headings],
+        "measures": [["Time" if id == "total_s" else "FLOPs", position[id]] for id in measures],
+        "rows": [
+            [row.name, row.label, row.depth, row.muted, row.values, cells]
+            for row, cells in zip(grid.rows, format_rows(grid, grid.rows), strict=True)
+        ],
+        "boxes": picture.boxes if picture else [],
+        "arrows": picture.arrows if picture else [],
+    }
+    bound = {id: "\u2265 " for id in ("macs", "flops") if totals.unknown_ops}
+    cards = [
+        f"<div><b>{bound.get(id, '')}{human(totals[id], unit)}</b>{label}</div>"
+        for id, label, unit in _HEADLINES
+        if totals[id] is not None
+    ]
+    folder = files("graphprof.render") / "page"
+    template, style, script = (
+        (folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    return Template(template).substitute(
+        title=text(", ".join(recording.nodes[root].name for root in recording.roots)),
+        machine=text(" \xb7 ".join(f"{key} {value}" for key, value in recording.configuration)),
+        cards="".join(cards),
+        notes="".join(f"<li>{text(line)}</li>" for line in footer.overview(analysis, totals)),
+        legend=text(picture.legend if picture else ""),
+        style=style,
+        script=script,
+        # No name can close the script element that holds it.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )

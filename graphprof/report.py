@@ -1,0 +1,287 @@
+"""Results: immutable, holding no model and no tensor, and usable without torch."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from graphprof.core import storage, tvm
+from graphprof.core.analysis import Analysis
+from graphprof.core.errors import check_choice, check_count
+from graphprof.core.files import FilePath, read_file, write_file
+from graphprof.core.focus import focus
+from graphprof.core.merge import merge as merge_recordings
+from graphprof.core.metrics import read_all
+from graphprof.core.recording import Recording
+from graphprof.core.totals import Totals, totals_of
+from graphprof.core.whatif import what_if
+from graphprof.render import sheets, traces
+from graphprof.render.cells import printable
+from graphprof.table import DIAGRAM_SUFFIXES, TABLE_SUFFIXES, Diagram, Table, format_for, render_grid
+from graphprof.views import comparison, footer
+from graphprof.views.columns import Choice, Where
+from graphprof.views.picture import make_picture
+from graphprof.views.style import Style
+from graphprof.views.tables import MAX_ROWS, Request, available_columns, make_grid, modelkit_grid
+
+if TYPE_CHECKING:
+    import networkx
+
+WHOLE_FORMATS = ("json", "page", "trace", "tvm-json", "tvm-csv")
+_SUFFIXES = {**TABLE_SUFFIXES, **DIAGRAM_SUFFIXES, ".json": "json", ".html": "page"}
+
+
+class Report:
+    """One recording, and every view of it."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.__dict__["_recording"] = recording
+
+    _recording: Recording
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a Report cannot be changed")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Report, (self._recording,)
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+    def __rich__(self) -> Table:
+        return self.table()
+
+    @cached_property
+    def _analysis(self) -> Analysis:
+        return Analysis(self._recording)
+
+    @cached_property
+    def totals(self) -> Totals:
+        """The whole run's figures as plain values: `report.totals.macs`."""
+        return totals_of(self._analysis)
+
+    @cached_property
+    def graph(self) -> networkx.DiGraph[str]:
+        """The dependency DAG. Nodes carry every metric, and edges `calls` and `total_s`."""
+        import networkx
+
+        analysis, recording = self._analysis, self._recording
+        names = self.nodes
+        cycles = [(names[source], names[target]) for source, target in analysis.dag.cycles]
+        graph = networkx.DiGraph(cycles=cycles, roots=[names[root] for root in recording.roots])
+        graph.add_nodes_from((name, read_all(analysis.share(node))) for node, name in enumerate(names))
+        for source, targets in enumerate(analysis.dag.children):
+            for target in targets:
+                paths = [recording.paths[index] for index in analysis.call_edges.get((source, target), ())]
+                calls = sum((path.timing if analysis.timed else path.metering).calls for path in paths)
+                once = [i for i in analysis.call_edges.get((source, target), ()) if analysis.outermost[i]]
+                total_s = (
+                    sum(recording.paths[i].timing.total_ns for i in once) / 1e9 if analysis.timed else None
+                )
+                graph.add_edge(names[source], names[target], calls=calls, total_s=total_s)
+        return graph
+
+    @property
+    def nodes(self) -> list[str]:
+        """The names of all nodes, called or not."""
+        return [node.name for node in self._recording.nodes]
+
+    @property
+    def configuration(self) -> dict[str, str]:
+        """The versions, threads and hardware that the recording was made with."""
+        return dict(self._recording.configuration)
+
+    def columns(self, view: str = "tree") -> dict[str, str]:
+        """The ids and headers of the columns that a view offers."""
+        return {id: heading.header for id, heading in available_columns(self._analysis, view).items()}
+
+    def overview(self) -> str:
+        """The footer alone."""
+        return "\n".join(map(printable, footer.overview(self._analysis, self.totals)))
+
+    def table(
+        self,
+        view: str = "tree",
+        columns: Choice = None,
+        depth: int | None = None,
+        where: Where | None = None,
+        sort: str | None = None,
+        fold: bool | None = None,
+        max_rows: int | None = MAX_ROWS,
+        units: str | None = None,
+        *,
+        style: Style | None = None,
+    ) -> Table:
+        """Choose rows and columns. Whatever is hidden, its cost stays in the rows shown.
+
+        view: "tree", "flat", "ops", "params", "calls" or "values".
+        columns: ids and bundles for an exact list, or "+id", "-id" and `Column`s to change the default.
+        depth: the deepest level shown; the root is 0.
+        where: a pattern on names and types, or a function of a row.
+        sort: a column id, "name" or "order".
+        fold: whether repeats share a row. By default they do when the rows would not fit.
+        max_rows: the row budget, or None.
+        units: "human" or "raw".
+        """
+        request = Request(view, columns, depth, where, sort, fold, max_rows)
+        return Table(make_grid(self._analysis, self.totals, request, _style(style, units)))
+
+    def show(self) -> None:
+        """Draw the default table, in colour on a terminal."""
+        self.table().show()
+
+    def summary(self, print_table: bool = False, **options: Any) -> Any:
+        """modelkit's table: see `Profiler.summary`."""
+        rows = {key: options.pop(key) for key in ("depth", "where", "max_rows", "fold") if key in options}
+        request = Request(max_rows=MAX_ROWS if print_table else None)._replace(**rows)
+        if options and not print_table:
+            raise ValueError(
+                f"{', '.join(options)} would be ignored: a dict takes depth, where, max_rows and fold, and the options for text need print_table=True"
+            )
+        grid = modelkit_grid(self._analysis, self.totals, request)
+        if print_table:
+            return render_grid(grid, options.pop("tablefmt", "simple"), options, floating=False)
+        headers = ["Name", *(heading.header for heading in grid.headings)]
+        return dict(zip(headers, sheets.columns_of(grid).values(), strict=True))
+
+    def diagram(
+        self,
+        depth: int | None = None,
+        where: Where | None = None,
+        fold: bool | None = None,
+        max_rows: int | None = MAX_ROWS,
+    ) -> Diagram:
+        """The graph as a picture, with the rows that the flat view would show."""
+        return Diagram(
+            make_picture(self._analysis, Request("flat", None, depth, where, None, fold, max_rows))
+        )
+
+    def focus(self, name: str) -> Report:
+        """The report re-rooted at one node."""
+        return Report(focus(self._analysis, self._analysis.node_named(name)))
+
+    def what_if(self, speedups: Mapping[str, float]) -> float:
+        """The mean latency of a run, in seconds, if each named node and all below it were that many times faster."""
+        return what_if(self._analysis, speedups)
+
+    def export_spans(self, tracer_provider: Any = None) -> int:
+        """Send the kept runs to OpenTelemetry, a trace each. Gives the number of spans."""
+        return traces.export_spans(self._analysis, tracer_provider)
+
+    def render(self, format: str = "json") -> str:
+        """The whole report as "json", an HTML "page", a Chrome "trace", "tvm-json" or "tvm-csv"."""
+        check_choice("report format", format, WHOLE_FORMATS)
+        if format == "json":
+            return storage.dumps(self._recording)
+        if format == "trace":
+            return traces.chrome_trace(self._analysis)
+        if format == "page":
+            from graphprof.render.webpage import webpage
+
+            return webpage(self._analysis, self.totals)
+        document = tvm.to_tvm(self._analysis, self.totals)
+        return json.dumps(document) if format == "tvm-json" else sheets.tvm_csv(document["calls"])
+
+    def save(self, path: FilePath, format: str | None = None) -> None:
+        """Write the report (.json), its page (.html), its Chrome trace (.trace.json), its diagram or its table.
+
+        `format` names one of `render`'s, whatever the extension.
+        """
+        form = format or report_format_for(path)
+        if format is not None or form in WHOLE_FORMATS:
+            write_file(path, self.render(form))
+        else:
+            (self.diagram() if form in DIAGRAM_SUFFIXES.values() else self.table()).save(path)
+
+
+def report_format_for(path: FilePath) -> str:
+    return "trace" if os.fspath(path).lower().endswith(".trace.json") else format_for(path, _SUFFIXES)
+
+
+def _style(style: Style | None, units: str | None) -> Style:
+    if style is not None and not isinstance(style, Style):
+        raise TypeError(
+            f"style must be a graphprof.Style, not a {type(style).__name__}: see Style.load for files"
+        )
+    return replace(style or _DEFAULT_STYLE, units=units) if units is not None else style or _DEFAULT_STYLE
+
+
+_DEFAULT_STYLE = Style()
+
+
+def _checked(reports: Iterable[Any]) -> list[Report]:
+    listed = [reports] if isinstance(reports, Report) else list(reports)
+    for report in listed:
+        if not isinstance(report, Report):
+            raise TypeError(
+                f"expected a Report, not a {type(report).__name__}: see profiler.report() and load()"
+            )
+    return listed
+
+
+def load(path: FilePath) -> Report:
+    """Read a saved report, or TVM's profiling JSON. No code is run."""
+    data = read_file(path, storage.MAX_FILE_BYTES)
+    try:
+        document = storage.parse(data)
+        return Report(tvm.from_tvm(document) if tvm.is_tvm(document) else storage.decode(document))
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def merge(reports: Iterable[Report]) -> Report:
+    """Add up the reports of several workers or sessions. Nodes are matched by name."""
+    return Report(merge_recordings([report._recording for report in _checked(reports)]))
+
+
+def compare(
+    reports: Mapping[Any, Report],
+    *,
+    by: str = "variant",
+    baseline: Any = None,
+    columns: Choice = None,
+    extra: Mapping[str, Mapping[Any, Any]] | None = None,
+    lower_is_better: Iterable[str] = (),
+    metric: str | None = None,
+    max_rows: int | None = MAX_ROWS,
+    units: str | None = None,
+    style: Style | None = None,
+) -> Table:
+    """Set named reports side by side: a row for each variant, or with `by="node"` a row for each node of two.
+
+    baseline: the variant that ratios and changes refer to; by default the first.
+    extra: your own columns, as {"Accuracy": {"fp32": 0.91, "int8": 0.90}}. Higher is best,
+        except in those named in `lower_is_better`.
+    metric, max_rows: for `by="node"`, what is compared (by default the median, else MACs) and the row budget.
+    """
+    check_choice("by", by, ("variant", "node"))
+    if not isinstance(reports, Mapping) or not reports:
+        raise TypeError("compare takes a dict of names and reports, such as {'before': a, 'after': b}")
+    named = zip(map(str, reports), _checked(reports.values()), strict=True)
+    variants = {name: comparison.Variant(report._analysis, report.totals) for name, report in named}
+    first = next(iter(variants)) if baseline is None else str(baseline)
+    check_choice("baseline", first, variants)
+    look = _style(style, units)
+    if by == "variant":
+        if metric is not None or max_rows != MAX_ROWS:
+            raise ValueError(
+                "metric and max_rows apply to by='node': choose a variant table's figures with columns"
+            )
+        own = {
+            k: {str(n): v for n, v in d.items()} if isinstance(d, Mapping) else d
+            for k, d in (extra or {}).items()
+        }
+        return Table(comparison.variants_grid(variants, first, columns, own, lower_is_better, look))
+    if len(variants) != 2 or extra or lower_is_better:
+        raise ValueError("by='node' takes exactly two reports, and neither extra nor lower_is_better")
+    if max_rows is not None:
+        check_count("max_rows", max_rows, 1)
+    metric = metric or comparison.default_metric(variants.values())
+    return Table(comparison.nodes_grid({first: variants[first], **variants}, metric, columns, max_rows, look))

@@ -1,0 +1,154 @@
+"""Choosing, renaming and computing columns, and the cells that users' functions read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from graphprof.core.errors import check_choice, unknown
+from graphprof.core.metrics import METRICS
+from graphprof.views.grid import Heading
+from graphprof.views.style import Style
+
+BUNDLES = {
+    "time": ("calls", "total_s", "net_s", "total_pct", "net_pct", "p50_s", "iqr_s", "p95_s"),
+    "compute": ("macs", "net_macs", "flops", "net_flops", "flops_pct"),
+    "memory": ("param_bytes", "buffer_bytes", "output_bytes", "peak_bytes"),
+    "parameters": ("params", "net_params", "trainable_params", "param_bytes"),
+}
+UNITS = ("number", "count", "amount", "s", "B", "%", "/s", "FLOP/s", "x", "text")
+METRIC_HEADINGS = {metric.id: Heading(metric.id, metric.header, metric.unit) for metric in METRICS.values()}
+
+
+class Cells:
+    """One row's values, as `row.macs` or `row["macs"]`. `row.name` is its full name."""
+
+    __slots__ = ("_known", "_read", "_saw_unknown", "name")
+
+    def __init__(self, name: str, read: Callable[[str], Any], known: Mapping[str, Heading]) -> None:
+        self.name, self._read, self._known = name, read, known
+        self._saw_unknown = False
+
+    def __getitem__(self, column: str) -> Any:
+        if column == "name":
+            return self.name
+        if column not in self._known:
+            raise unknown("column", column, self._known)
+        value = self._read(column)
+        self._saw_unknown |= value is None
+        return value
+
+    def __getattr__(self, column: str) -> Any:
+        if column.startswith("_"):
+            raise AttributeError(column)
+        return self[column]
+
+
+def evaluate(function: Callable[[Cells], Any], cells: Cells) -> Any:
+    """What is computed from an unknown value, or divided by zero, is unknown."""
+    cells._saw_unknown = False
+    try:
+        return function(cells)
+    except ZeroDivisionError:
+        return None
+    except (TypeError, AttributeError):
+        if cells._saw_unknown:
+            return None
+        raise
+
+
+class Column(NamedTuple):
+    """A column of your own: `Column("Cost", "macs")` renames, `Column("Per call", function)` computes."""
+
+    header: str
+    source: str | Callable[[Cells], Any]
+    unit: str | None = None
+
+
+Choice = str | Column | Iterable[str | Column] | None
+Where = str | Callable[[Cells], Any]
+Formula = Callable[[Cells], Any]
+Chosen = list[tuple[Heading, Formula | None]]
+
+
+def choose(choice: Choice, available: Mapping[str, Heading], default: Sequence[str], style: Style) -> Chosen:
+    """Plain names and bundles make an exact list. Without any, `+name`, `-name` and Columns change the default."""
+    choice = style.columns if choice is None else choice
+    items = [choice] if isinstance(choice, str | Column) else list(choice or ())
+    exact = any(isinstance(item, str) and item[:1] not in "+-" for item in items) or (
+        choice is not None and not items
+    )
+    chosen: dict[str, tuple[Heading, Formula | None]] = {
+        name: (available[name], None) for name in ([] if exact else default)
+    }
+    for item in items:
+        if isinstance(item, Column):
+            heading, function = _own_column(item, available)
+            chosen[heading.id] = heading, function
+            continue
+        if not isinstance(item, str):
+            raise TypeError(f"a column is a name or a graphprof.Column, not {item!r}")
+        name = item.lstrip("+-")
+        ids = [id for id in BUNDLES.get(name, [name]) if id in available]
+        if not ids and item != "name":
+            bundles = [bundle for bundle, members in BUNDLES.items() if available.keys() & members]
+            raise unknown("column", name, [*available, *bundles])
+        for id in ids:
+            if item[0] == "-":
+                chosen.pop(id, None)
+            else:
+                chosen.setdefault(id, (available[id], None))
+    for id in style.headers:
+        check_choice("column in the style's headers:", id, {**METRIC_HEADINGS, **available, **chosen})
+    return [
+        (h._replace(header=style.headers.get(h.id, h.header)), function) for h, function in chosen.values()
+    ]
+
+
+def _own_column(column: Column, available: Mapping[str, Heading]) -> tuple[Heading, Formula | None]:
+    if column.unit is not None:
+        check_choice("unit", column.unit, UNITS)
+    if callable(column.source):
+        if column.header == "name":
+            raise ValueError("'name' is the first column of every table: choose another header")
+        return Heading(column.header, column.header, column.unit or "number"), column.source
+    check_choice("column", column.source, available)
+    return Heading(column.source, column.header, column.unit or available[column.source].unit), None
+
+
+def values_of(chosen: Chosen, cells: Cells) -> list[Any]:
+    return [cells._read(h.id) if function is None else evaluate(function, cells) for h, function in chosen]
+
+
+def matcher(where: Where) -> Callable[[Cells], bool]:
+    """A pattern is tried on the full name, and on the type or the node where the view has one."""
+    if callable(where):
+        return lambda cells: bool(evaluate(where, cells))
+    if not isinstance(where, str):
+        raise TypeError(f"where must be a pattern such as '*.attn' or a function of a row, not {where!r}")
+
+    def matches(cells: Cells) -> bool:
+        texts = [cells.name, *(cells[column] or "" for column in ("type", "node") if column in cells._known)]
+        return any(text == where or fnmatchcase(text, where) for text in texts)
+
+    return matches
+
+
+def sorter(
+    sort: str, available: Mapping[str, Heading]
+) -> Callable[[list[Any], Callable[[Any], Cells]], list[Any]]:
+    """Numbers sort largest first and text from A; "+name" or "-name" forces the direction. Unknowns go last."""
+    column = sort.lstrip("+-") if isinstance(sort, str) else sort
+    check_choice("sort column", column, ["order", "name", *available])
+    is_text = column in ("name", "order") or available[column].unit in ("text", "shape")
+    descending = sort[0] == "-" or (sort[0] != "+" and not is_text)
+
+    def arrange(items: list[Any], cells_of: Callable[[Any], Cells]) -> list[Any]:
+        keyed = [(at if column == "order" else cells_of(item)[column], item) for at, item in enumerate(items)]
+        known = sorted(
+            (pair for pair in keyed if pair[0] is not None), key=lambda pair: pair[0], reverse=descending
+        )
+        return [item for _, item in known] + [item for key, item in keyed if key is None]
+
+    return arrange

@@ -1,0 +1,133 @@
+"""The tree of possible rows, before folding and the budget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from graphprof.core.analysis import Analysis
+from graphprof.core.graph import reach
+from graphprof.core.recording import OpCount
+
+NODE, OP, REST = "node", "op", "rest"
+
+
+class Entry:
+    """Some calls of some nodes, or an op. `label` is the name as seen from the parent; `stem` is the rest."""
+
+    __slots__ = ("children", "kind", "label", "nodes", "op", "paths", "repeats", "shape", "stem", "weight")
+
+    def __init__(self, label: str, nodes: list[int], paths: list[int], kind: str = NODE) -> None:
+        self.label, self.stem = label, ""
+        self.nodes, self.paths, self.kind = nodes, paths, kind
+        self.children: list[Entry] = []
+        self.op: OpCount | None = None
+        self.repeats = 1
+        self.shape = 0  # Equal for entries of the same structure.
+        self.weight = 0.0  # Its largest share of the time, the compute or the parameters.
+
+    @property
+    def name(self) -> str:
+        return self.stem + self.label
+
+
+def walk(tops: Iterable[Entry]) -> list[Entry]:
+    """All entries, parents first."""
+    entries = list(tops)
+    for entry in entries:
+        entries += entry.children
+    return entries
+
+
+def build(analysis: Analysis, *, once: bool, idle: bool) -> list[Entry]:
+    """An entry for each chain of callers or, with `once`, for each node under its nearest caller.
+
+    `idle` adds the nodes that were never called and hold parameters that never ran.
+    """
+    recording = analysis.recording
+    top = Entry("", [], [])
+    first: dict[int, Entry] = {}
+    pending = [(top, analysis.root_paths)]
+    for parent, paths in pending:
+        by_node: dict[int, list[int]] = {}
+        for path in paths:
+            by_node.setdefault(recording.paths[path].node, []).append(path)
+        for node, own in by_node.items():
+            if once and node in first:
+                continue
+            entry = Entry(recording.nodes[node].name, [node], analysis.paths_of[node] if once else own)
+            first.setdefault(node, entry)
+            parent.children.append(entry)
+            if below := [child for path in entry.paths for child in analysis.children[path]]:
+                pending.append((entry, below))
+
+    unused = (
+        {w.nodes[0] for w in recording.weights or () if not w.used and w.kind != "buffer"} if idle else ()
+    )
+    if unused:
+        dag = analysis.dag
+        wanted = reach(
+            unused, [() if node in first else parents[:1] for node, parents in enumerate(dag.parents)]
+        )
+        for node in dag.top_down():
+            if node in wanted and node not in first:
+                first[node] = Entry(recording.nodes[node].name, [node], [])
+                (first[dag.parents[node][0]] if dag.parents[node] else top).children.append(first[node])
+    return top.children
+
+
+def prune(tops: list[Entry], depth: int | None, keeps: Callable[[Entry], bool] | None) -> None:
+    """Drop what is too deep or unwanted. Roots stay, and a kept entry moves up to its nearest kept ancestor."""
+    stack = [(child, top, 1) for top in reversed(tops) for child in reversed(top.children)]
+    for top in tops:
+        top.children = []
+    while stack:
+        entry, parent, level = stack.pop()
+        if depth is not None and level > depth:
+            continue
+        children, entry.children = entry.children, []
+        if keeps is None or keeps(entry):
+            parent.children.append(entry)
+            parent = entry
+        stack += [(child, parent, level + 1) for child in reversed(children)]
+
+
+def shorten_labels(entries: list[Entry]) -> None:
+    for entry in entries:
+        stem = entry.stem + entry.label + "."
+        for child in entry.children:
+            if child.label.startswith(stem):
+                child.stem, child.label = stem, child.label[len(stem) :]
+
+
+def weigh(analysis: Analysis, entries: list[Entry]) -> None:
+    paths, whole = analysis.recording.paths, analysis.whole
+    per_ns, per_flop = 1 / (analysis.root_ns or 1), 1 / (whole.flops or 1)
+    # Where there is time or compute to show, parameters count for less.
+    per_param = (0.05 if analysis.timed else 0.5) / (whole.size.params or 1)
+    for entry in entries:
+        ns = flops = 0
+        for path in entry.paths:
+            ns += paths[path].timing.total_ns
+            flops += analysis.flops_below[path]
+        params = analysis.holdings.below(entry.nodes).params if analysis.weighed else 0
+        entry.weight = max(ns * per_ns, flops * per_flop, params * per_param)
+
+
+def add_ops(analysis: Analysis, tops: list[Entry], room: int, depth: int | None) -> None:
+    """Give the functional ops of composite nodes rows among their children, if all of them fit."""
+    paths = analysis.recording.paths
+    found: list[tuple[Entry, list[tuple[int, OpCount]]]] = []
+    for entry in walk(tops):
+        ops = [(path, op) for path in entry.paths for op in paths[path].metering.ops]
+        if entry.children or (entry in tops and len(ops) > 1 and depth != 0):
+            found.append((entry, ops))
+    if sum(len(ops) for _, ops in found) > room:
+        return
+    for entry, ops in found:
+        position = {child.nodes[0]: index for index, child in enumerate(entry.children)}
+        rows = [(index, 0, child) for index, child in enumerate(entry.children)]
+        for path, op in ops:
+            row = Entry(op.name, [], [path], OP)
+            row.op, row.stem = op, f"{entry.name}:"
+            rows.append((position.get(op.after, -1), 1, row))
+        entry.children = [row for *_, row in sorted(rows, key=lambda item: item[:2])]

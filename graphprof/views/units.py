@@ -1,0 +1,61 @@
+"""Numbers as people read them. Prefixes are decimal: 1 MB is 1,000,000 bytes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+MISSING = "-"
+_PREFIXES = ("", "k", "M", "G", "T", "P", "E")
+SCALES = {
+    "s": [(1e-9, "ns"), (1e-6, "us"), (1e-3, "ms"), (1.0, "s")],
+    **{
+        unit: [(1000.0**power, prefix + suffix) for power, prefix in enumerate(_PREFIXES)]
+        for unit, suffix in {"amount": "", "B": "B", "FLOP/s": "FLOP/s", "/s": "/s"}.items()
+    },
+}
+
+
+def scale_for(value: float, unit: str, digits: int = 3) -> tuple[float, str]:
+    rounded = float(f"{abs(value):.{digits}g}")  # 999,700 rounds to 1.00 M, not to 1000 k.
+    for scale in reversed(SCALES[unit]):
+        if rounded >= scale[0]:
+            return scale
+    return SCALES[unit][0]
+
+
+def decimals_for(value: float, digits: int) -> int:
+    rounded = float(f"{abs(value):.{digits}g}")
+    return max(digits - 1 - math.floor(math.log10(rounded)), 0) if 0 < rounded < math.inf else 0
+
+
+def percent(value: float) -> str:
+    return f"{value:.1f}"
+
+
+def raw(value: Any, unit: str) -> str:
+    if value is None:
+        return MISSING
+    if unit == "text" or isinstance(value, str | bool):
+        return str(value)
+    if unit in ("%", "change"):
+        return percent(value) if unit == "%" else f"{value:+.1f}"
+    if isinstance(value, int) or (unit in ("amount", "B", "FLOP/s") and math.isfinite(value)):
+        return f"{round(value):,}"
+    return f"{value:.9f}" if unit == "s" else f"{value:.6g}"
+
+
+def human(value: Any, unit: str, digits: int = 3) -> str:
+    if isinstance(value, str):
+        return value.replace("float32[", "[") if unit == "shape" else value
+    if unit == "x" and value is not None:
+        return f"{value:.2f}x"
+    if unit in ("number", "count") and isinstance(value, float):
+        return (
+            f"{value:,.{decimals_for(value, digits)}f}" if 1e-4 <= abs(value) < 1e9 else f"{value:.{digits}g}"
+        )
+    if value is None or unit not in SCALES or not value or not math.isfinite(value):
+        return "0" if value == 0 and unit in SCALES else raw(value, unit)
+    factor, name = scale_for(value, unit, digits)
+    whole = factor == 1 and unit in ("amount", "B") and value == int(value)
+    return f"{value / factor:,.{0 if whole else decimals_for(value / factor, digits)}f} {name}".rstrip()
