@@ -76,7 +76,7 @@ class Profiler:
         self._values, self._optimizer, self._flops_per_mac = values, optimizer, flops_per_mac
         self._real_clock = clock is None
         self._found = discover(
-            model, name, dependencies, names_of("stages", stages), names_of("methods", methods)
+            model, name, dependencies, names_of("stages", stages), names_of("methods", methods), clock
         )
         self._sections: dict[str, Site] = {}
         self._meters: list[Meter] = []  # At most one. The fork handler shares the list.
@@ -93,6 +93,7 @@ class Profiler:
         try:
             with patching.lock:
                 self._undo.append(threads.follow(self._recorder))
+                self._undo.append(patching.make_room(self._found.depth()))
                 self._patch(0)
         except BaseException:
             self._release()

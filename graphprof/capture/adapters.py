@@ -41,16 +41,16 @@ def _no_children(model: Any) -> Iterable[tuple[str, Any]]:
 def _estimators(model: Any) -> Iterator[tuple[str, Any]]:
     """The fitted children. Constructor arguments such as `transformers` hold templates that never run."""
     state = vars(model)
+    skipped = ("transformers_", "named_estimators_", *(["estimator_"] if "estimators_" in state else []))
     for attribute in ("steps", "transformers_", "transformer_list"):
         for name, estimator, *_ in state.get(attribute, ()):
             yield name, estimator
     for attribute, value in state.items():
         if attribute == "estimators_" and hasattr(value, "tolist"):  # Boosting keeps an array of trees.
             yield attribute, value.tolist()
-        elif attribute.endswith("_") and attribute not in ("transformers_", "named_estimators_"):
+        elif attribute.endswith("_") and attribute not in skipped:
             yield attribute, value
-    fitted = any(attribute.endswith("_") for attribute in state)
-    if not fitted and "estimator" in state:  # FrozenEstimator runs the one that it was given.
+    if type(model).__name__ == "FrozenEstimator":  # It runs the one that it was given.
         yield "estimator", state["estimator"]
 
 

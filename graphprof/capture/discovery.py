@@ -45,7 +45,8 @@ class Found:
 class Discovery:
     """Searches breadth first, so that a shared model gets its shortest name."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Any) -> None:
+        self._clock = clock  # Callable, but recording it would never end.
         self.nodes: list[Found] = []
         self.roots: list[int] = []
         self._by_id: dict[int, int] = {}
@@ -94,6 +95,15 @@ class Discovery:
             if node.model is not None:
                 self._search_node(node)
         self._barren.clear()
+
+    def depth(self) -> int:
+        """About how deeply calls will nest: the longest chain of declarations that runs forward."""
+        depths = [0] * len(self.nodes)
+        for index, node in enumerate(self.nodes):
+            for child in node.declares:
+                if child > index and depths[child] <= depths[index]:
+                    depths[child] = depths[index] + 1
+        return max(depths)
 
     def knows(self, model: Any) -> bool:
         return id(model) in self._by_id
@@ -145,7 +155,7 @@ class Discovery:
 
     def _is_model(self, thing: Any) -> bool:
         kind = self._kind(thing)
-        return bool(kind.entries_of(thing) or kind.adapter.wraps or kind.adapter.stages)
+        return thing is not self._clock and bool(kind.entries_of(thing) or kind.adapter.wraps or kind.adapter.stages)
 
     def _unwrapped(self, model: Any) -> Any:
         wraps = self._kind(model).adapter.wraps
@@ -170,19 +180,7 @@ class Discovery:
             node = self.nodes[index]
             node.entries, node.opaque = entries, kind.adapter.opaque
             if kind.is_module:
-                state = model.__dict__
-                node.compiled = kind.is_compiled or hasattr(
-                    state.get("forward"), "_torchdynamo_orig_callable"
-                )
-                if state.get("_compiled_call_impl") is not None:  # After `module.compile()`.
-                    node.compiled = True
-                    node.entries = [entry for entry in entries if entry.method != "forward"]
-                    node.entries.append(Entry(model, "_compiled_call_impl", "forward"))
-                elif (
-                    entries and not node.compiled and (state["_forward_pre_hooks"] or state["_forward_hooks"])
-                ):
-                    # Hooks run around `forward`, and their work, such as a pruning mask's, is the module's.
-                    node.entries = [*entries, Entry(model, "_call_impl", "__call__")]
+                _enter_module(node, kind)
         self._by_id[id(model)] = index
         return index
 
@@ -273,6 +271,20 @@ class Discovery:
                     return
 
 
+def _enter_module(node: Found, kind: Kind) -> None:
+    """Add the ways into a torch module that bypass `forward` or run code around it."""
+    state = node.model.__dict__
+    node.compiled = kind.is_compiled or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
+    if state.get("_compiled_call_impl") is not None:  # After `module.compile()`.
+        node.compiled = True
+        node.entries = [entry for entry in node.entries if entry.method != "forward"]
+        node.entries.append(Entry(node.model, "_compiled_call_impl", "forward"))
+    elif node.entries and not node.compiled:
+        # The work of a hook, such as applying a pruning mask, is its module's.
+        if state["_forward_pre_hooks"] or state["_forward_hooks"] or kind.rewrites_forward:
+            node.entries.append(Entry(node.model, "_call_impl", "__call__"))
+
+
 def _items(collection: Any, start: int = 0, count: int = MAX_NODES) -> list[tuple[str, Any]]:
     """Some labelled items, read through the built-in type so that no override runs."""
     cls = type(collection)
@@ -323,12 +335,13 @@ def discover(
     dependencies: Mapping[str, Any] | None,
     stages: tuple[str, ...],
     methods: tuple[str, ...],
+    clock: Any,
 ) -> Discovery:
     if name is not None and (not isinstance(name, str) or not name):
         raise TypeError(f"name must be text, not {name!r}")
     if dependencies is not None and not isinstance(dependencies, Mapping):
         raise TypeError(f"dependencies must map names to models, not be a {type(dependencies).__name__}")
-    found = Discovery()
+    found = Discovery(clock)
     several = are_roots(model)
     if several and (name is not None or not model):
         raise ValueError("a mapping names its own roots: give at least one, and leave `name` out")

@@ -87,6 +87,7 @@ class Kind:
         }
         names = {base.__name__ for base in cls.__mro__} if self.is_module else set()
         self.is_compiled = bool(names & {"OptimizedModule", "ScriptModule"})
+        self.rewrites_forward = "GraphModule" in names  # Whenever it is pickled or edited.
         if names & _PACKED_WEIGHTS:
             self.entries = []
         elif self.is_compiled:

@@ -8,8 +8,10 @@ for whatever copies, compares or saves it.
 from __future__ import annotations
 
 import operator
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +21,7 @@ Wrap = Callable[[Any], Any]
 Undo = Callable[[], None]
 lock = threading.RLock()
 _MISSING: Any = object()
+_SHALLOW, _FRAMES_PER_LEVEL = 32, 4
 
 
 class _Stack:
@@ -183,6 +186,19 @@ def patch_every_instance(cls: type, name: str, wrap: Wrap) -> Undo:
     original, ours = cls.__dict__.get(name, _MISSING), wrap(getattr(cls, name))
     setattr(cls, name, ours)
     return lambda: restore_class(cls, name, ours, original)
+
+
+def make_room(depth: int) -> Undo:
+    """Wrappers take stack frames, which must not push a deep model over the recursion limit."""
+    extra = _FRAMES_PER_LEVEL * depth if depth > _SHALLOW else 0
+
+    def change(amount: int) -> None:
+        with suppress(RecursionError, ValueError):  # The program has lowered the limit since.
+            if amount:
+                sys.setrecursionlimit(sys.getrecursionlimit() + amount)
+
+    change(extra)
+    return lambda: change(-extra)
 
 
 @lru_cache(maxsize=256)

@@ -71,9 +71,10 @@ class PathTable:
             lent = self._lenders[edge], model, methods
             return self._borrowed.get(lent) or self._borrowed.setdefault(lent, Place(*lent, borrowed=True))
         if key not in self._index:
-            self.depths.append(0 if caller is self.top else self.depths[caller.path] + 1)
-            self.keys.append(key)
-            self._index[key] = len(self.keys) - 1
-            self._lenders.setdefault(edge, len(self.keys) - 1)
+            # An interrupt lands only at a call, so these three change together.
+            self._index[key], depth = len(self.keys), 0 if caller is self.top else self.depths[caller.path] + 1
+            self.depths += [depth]
+            self.keys += [key]
+            self._lenders.setdefault(edge, self._index[key])
         place = Place(self._index[key], model, methods)
         return caller.steps.setdefault((site, key[2]) if shapes else site, place)

@@ -27,7 +27,7 @@ from graphprof.capture.lanes import (
 from graphprof.capture.ledger import Ledger
 from graphprof.capture.paths import PathTable, Place, Site
 from graphprof.capture.shapes import describe_arguments
-from graphprof.capture.torchstate import is_exporting
+from graphprof.capture.torchstate import is_tracing
 
 # The metering sessions that this context runs under, of any profiler.
 sessions: ContextVar[tuple[Any, ...]] = ContextVar("graphprof_sessions", default=())
@@ -191,7 +191,7 @@ class Recorder:
         if caller[0].continues(site) and host.is_open(caller):
             # Only a nested call may stand in for its caller on the lane.
             return _Continuation(self, caller, site) if nests else _Detour(self, caller, site)
-        if not metered and (host is _Nowhere or host.top is not caller) and self._cannot_time():
+        if not metered and (host is _Nowhere or host.top is not caller) and self._cannot_time(args):
             return UNRECORDED
 
         shapes = ""
@@ -219,9 +219,9 @@ class Recorder:
         return TimedPiece(self, caller, place, lane)
 
     @staticmethod
-    def _cannot_time() -> bool:
+    def _cannot_time(args: Any) -> bool:
         metering = sessions.get()
-        return is_exporting() or bool(metering and any(session.still_active() for session in metering))
+        return is_tracing(args) or bool(metering and any(session.still_active() for session in metering))
 
     def running(self) -> Run | None:
         """The timed run that this context is inside."""

@@ -19,7 +19,11 @@ def compiling_test() -> Callable[[], bool]:
     return torch.compiler.is_dynamo_compiling if torch else bool
 
 
-def is_exporting() -> bool:
+def is_tracing(args: Any) -> bool:
+    """Whether a call is being traced for export or by fx, and so computes nothing."""
     torch = loaded_torch()
+    if torch is None:
+        return False
     # The flag is the whole process's. Only the exporting thread has a dispatch mode to go with it.
-    return torch is not None and torch.compiler.is_exporting() and torch._C._len_torch_dispatch_stack() > 0
+    exporting = torch.compiler.is_exporting() and torch._C._len_torch_dispatch_stack() > 0
+    return exporting or (len(args) > 0 and type(args[0]) is torch.fx.Proxy)

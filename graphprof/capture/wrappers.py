@@ -247,8 +247,9 @@ def _async_generator_of(begin: Callable[[Any, Any], tuple[_Call | None, Any]]) -
                 raise
             try:
                 passing.append(generator.asend((yield passing.pop())))
+                closing = False
             except BaseException as error:
-                closing = type(error) is GeneratorExit
+                closing = True
                 passing.append(generator.athrow(error))
 
     return wrapper

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-# Bucket i > 0 holds GROWTH**(i - 1) <= ns < GROWTH**i, so its middle is within 0.5%. Bucket 0 holds 0 ns.
+# Bucket i > 0 holds GROWTH**(i - 1) <= ns < GROWTH**i, and bucket 0 holds 0 ns.
 GROWTH = 1.01
 BUCKETS = 1 << 13
 
@@ -53,10 +53,13 @@ class Durations(NamedTuple):
     def _sample(self, rank: int, ends: list[int]) -> float:
         if rank == self.samples - 1:
             return self.max_ns
-        bucket = self.buckets[bisect_right(ends, rank)]
+        index = bisect_right(ends, rank)
+        bucket = self.buckets[index]
         if not rank or not bucket:
             return self.min_ns
-        return min(max(GROWTH ** (bucket - 0.5), self.min_ns), self.max_ns)
+        # A bucket's samples are taken to be evenly spread, so that a narrow spread does not read as none.
+        low, high = max(GROWTH ** (bucket - 1), self.min_ns), min(GROWTH**bucket, self.max_ns)
+        return high - (high - low) * (ends[index] - rank - 0.5) / self.counts[index]
 
 
 def pool(parts: Iterable[Durations]) -> Durations:

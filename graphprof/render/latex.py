@@ -288,7 +288,7 @@ def latex(
         kind = "table*" if wide else "table"
         document = [rf"\begin{{{kind}}}[tbp]", r"\centering", *title, *setup, *table, rf"\end{{{kind}}}"]
     else:
-        document = [r"\begingroup", *setup, *table, r"\endgroup"]
+        document = [r"\begingroup", *setup, *([] if long else [r"\noindent"]), *table, r"\endgroup"]
     packages = {"booktabs": top != r"\hline", "longtable": long, "siunitx": siunitx, "graphicx": shrink}
     needed = ", ".join(name for name, used in packages.items() if used)
     comments = [rf"Needs \usepackage{{{needed}}}" if needed else "Needs no package", *grid.footer]

@@ -1,0 +1,194 @@
+import asyncio
+import copy
+import dataclasses
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import Model, column
+from torch import nn
+
+import graphprof
+
+
+class Restless(nn.Module):
+    """Changes all that it can reach."""
+
+    def __init__(self, fails):
+        super().__init__()
+        self.norm, self.drop, self.table = nn.BatchNorm1d(4), nn.Dropout().eval(), nn.Embedding(3, 4, max_norm=0.1)
+        self.register_buffer("steps", torch.zeros(()))
+        self.register_buffer("grown", torch.zeros(1))
+        self.fails = fails
+
+    def forward(self, batch):
+        self.steps = self.steps + random.random() + np.random.rand() + torch.rand(())
+        self.grown.resize_(5).fill_(1)
+        batch["array"] += 1
+        batch["items"].append(0)
+        out = self.drop(self.norm(batch["x"].relu_() + self.table(torch.tensor([1]))))
+        if self.fails:
+            raise KeyError("mine")
+        return out
+
+
+@pytest.mark.parametrize("door", [graphprof.summary, functools.partial(graphprof.profile, repeats=2)])
+@pytest.mark.parametrize(("mode", "fails"), list(itertools.product(["eval", "train", "as-is"], [False, True])))
+def test_the_model_the_inputs_and_the_random_streams_are_left_as_they_were(door, mode, fails):
+    model, batch = Restless(fails), {"x": torch.randn(3, 4), "array": np.zeros(2), "items": []}
+
+    def state():
+        tensors = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+        streams = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2], torch.get_rng_state().tolist()
+        inputs = batch["x"].tolist(), batch["array"].tolist(), batch["items"][:]
+        return tensors, streams, inputs, [(m.training, set(vars(m))) for m in model.modules()], torch.is_grad_enabled()
+
+    before = state()
+    if fails:
+        with pytest.raises(KeyError, match="mine"):
+            door(model, batch, mode=mode)
+    else:
+        modes = column(door(model, batch, mode=mode), "mode")
+        assert (modes["norm"], modes["drop"]) == {"as-is": ("train", "eval")}.get(mode, (mode, mode))
+    assert state() == before
+
+
+def test_a_pending_backward_pass_survives():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    loss = model(torch.randn(3, 4)).square().sum()
+    graphprof.summary(model, torch.randn(3, 4), mode="train")
+    loss.backward()
+    assert model[0].weight.grad is not None
+
+
+def test_a_function_shows_the_models_that_it_uses():
+    encoder, heads = nn.Linear(4, 4), [nn.Linear(4, 1)]
+
+    def score(x, extra):
+        return heads[0](extra(encoder(x))) * 2
+
+    report = graphprof.summary(score, (torch.ones(1, 4), nn.Linear(4, 4)))
+    assert column(report, "macs") == {"score": 36, "encoder": 16, "heads.0": 4, "extra": 16}
+    assert report.totals.params == 45
+    assert graphprof.summary(torch.matmul, (torch.ones(2, 3), torch.ones(3, 4))).totals.macs == 24
+    assert graphprof.summary(functools.partial(score, extra=encoder), torch.ones(1, 4)).totals.macs == 36
+
+
+@dataclasses.dataclass
+class Request:
+    x: torch.Tensor
+
+
+class Service:
+    def __init__(self):
+        self.net = nn.Linear(4, 2)
+
+    def predict(self, request):
+        return Request(self.net(request.x))
+
+    async def answer(self, request):
+        await asyncio.sleep(0)
+        return self.net(request.x)
+
+    def each(self, requests):
+        for request in requests:
+            yield self.net(request.x)
+
+    async def stream(self, request):
+        for _ in range(2):
+            yield await self.answer(request)
+
+
+@pytest.mark.parametrize("inside_a_loop", [False, True])
+@pytest.mark.parametrize(("method", "calls"), [(None, 1), ("answer", 1), ("each", 3), ("stream", 2)])
+def test_any_method_and_any_input(method, calls, inside_a_loop):
+    request = Request(torch.ones(1, 4))
+
+    def run():
+        return graphprof.profile(Service(), iter([request] * 3) if method == "each" else request, method=method, repeats=4)
+
+    async def in_loop():
+        return run()
+
+    report = asyncio.run(in_loop()) if inside_a_loop else run()
+    assert column(report, "calls") == {"Service": 4, "net": 4 * calls}
+    assert (report.totals.macs, report.totals.metered_runs) == (8 * calls, 1)
+
+
+def test_bound_methods_and_several_roots():
+    assert graphprof.summary(Service().answer, Request(torch.ones(1, 4))).nodes == ["Service", "net"]
+    report = graphprof.summary({"a": nn.Linear(4, 1), "b": nn.Linear(4, 2)}, torch.ones(1, 4))
+    assert column(report, "macs") == {"a": 4, "b": 8}
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "shape"),
+    [
+        (nn.Conv2d(1, 2, 3), {}, "float32[1, 1, 224, 224]"),
+        (nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4)), {}, "int64[1, 128]"),
+        (nn.LSTM(3, 4), {}, "float32[128, 1, 3]"),
+        (nn.TransformerEncoderLayer(8, 2, batch_first=True), {}, "float32[1, 128, 8]"),
+        (nn.Linear(4, 4).double(), {"input_shape": (2, 4)}, "float64[2, 4]"),
+        (nn.Bilinear(2, 3, 1), {"input_shape": [(1, 2), (1, 3)]}, "float32[1, 2], float32[1, 3]"),
+        (nn.ReLU(), {"input_shape": {"input": (3,)}, "dtype": "float16"}, "float16[3]"),
+    ],
+)
+def test_made_up_inputs_are_disclosed(model, options, shape):
+    assert f"Input: {shape} (made up)" in str(graphprof.summary(model, **options))
+
+
+def test_inputs_follow_the_models_device_and_keep_their_identity():
+    attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    x = torch.ones(1, 4, 8)
+    report = graphprof.summary(attention, (x, x, x))
+    assert report.table("ops").to_dict()["name"] == ["_native_multi_head_attention"]
+    on_meta = graphprof.summary(copy.deepcopy(attention).to("meta"), (x, x, x))
+    assert (on_meta.totals.flops, on_meta.totals.device) == (report.totals.flops, "meta")
+    packed = nn.utils.rnn.pack_sequence([torch.ones(3, 2), torch.ones(1, 2)])
+    assert graphprof.summary(nn.RNN(2, 5), packed).totals.macs == 4 * (2 * 5 + 5 * 5)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.ReLU(), {}, "cannot guess.*input_shape"),
+        (nn.Sequential(nn.Conv2d(1, 1, 3), nn.Linear(7, 1)), {}, r"made-up input float32\[1, 1, 224, 224\].*input_shape"),
+        (nn.ReLU(), {"args": torch.ones(1), "input_shape": (1,)}, "not both"),
+        (nn.ReLU(), {"input_shape": (1, -1)}, "input_shape must be"),
+        (nn.ReLU(), {"input_shape": (1,), "dtype": "nn"}, "torch dtype"),
+        (nn.ReLU(), {"args": torch.ones(1), "dtype": "float16"}, "made-up"),
+        (nn.ReLU(), {"mode": "test"}, "eval, train, as-is"),
+        (nn.ReLU(), {"input_size": (1,)}, "unknown option 'input_size'.*input_shape"),
+        (nn.ReLU(), {"method": "generate"}, "unknown method 'generate'"),
+        (nn.ReLU(), {"repeats": 0}, "repeats"),
+        (nn.ReLU(), {"repeats": 2, "max_time_s": 1}, "max_time_s"),
+        (abs, {"method": "predict"}, "function has no method"),
+        (object(), {}, "no entry method"),
+    ],
+)
+def test_bad_calls_say_what_to_pass(model, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        graphprof.profile(model, **options)
+
+
+class Varying(Model):
+    def predict(self, item=None):
+        self.clock.spend(next(self.seconds))
+
+
+def test_warm_up_is_left_out_and_every_figure_is_from_the_same_runs(clock):
+    model = Model(clock, 0, inner=Varying(clock, iter([100, 100, 1, 2, 3, 4, 5, 100])))
+    report = graphprof.profile(model, warmup=2, repeats=5, clock=clock)
+    for node in (report.totals, report.graph.nodes["inner"]):
+        figures = [node[id] for id in ("calls", "mean_s", "p50_s", "iqr_s", "p95_s", "std_s", "throughput")]
+        assert figures == pytest.approx([5, 3, 3, 2, 4.8, 2.5**0.5, 1 / 3], rel=0.02)
+    assert report.totals.noisy
+    assert "noisy" in report.overview()
+
+
+@pytest.mark.parametrize(("seconds", "runs"), [([0.01], 15), ([0.01, 0.03], 251), ([10], 3)])
+def test_repeats_go_on_until_the_median_is_steady_or_time_is_up(clock, seconds, runs):
+    assert graphprof.profile(Varying(clock, itertools.cycle(seconds)), clock=clock).totals.calls == runs

@@ -1,0 +1,157 @@
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import FakeClock, Model, column, documented_pipeline, record
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import graphprof
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1.json"
+
+
+def test_a_report_of_format_1_opens_whole():
+    report = graphprof.load(FORMAT_1)
+    totals = report.totals
+    assert (totals.runs, totals.total_s, totals.params, totals.macs, totals.peak_bytes) == (3, 0.018, 45, 32, 32)
+    assert (totals.tied, totals.unused_params) == ((("first.weight", "second.weight"),), 21)
+    assert len(report.table("calls", fold=False)) == 9
+    assert report.table("values").to_dict()["state"] == ["ok"] * 3
+    assert json.loads(report.render("json")) == json.loads(FORMAT_1.read_text())
+
+
+def test_saving_and_pickling_lose_nothing(tmp_path):
+    report = graphprof.profile(torch.nn.Sequential(torch.nn.Linear(2, 2)), repeats=3, values=True, shapes=True)
+    report.save(tmp_path / "run.JSON")
+    for twin in (graphprof.load(tmp_path / "run.JSON"), pickle.loads(pickle.dumps(report))):
+        assert twin._recording == report._recording
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_editors_save_it(tmp_path, encoding):
+    text = json.dumps(json.loads(FORMAT_1.read_text()), indent=2).replace("\n", "\r\n")
+    (tmp_path / "run.json").write_bytes(text.encode(encoding))
+    assert str(graphprof.load(tmp_path / "run.json")) == str(graphprof.load(FORMAT_1))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:-40], "cut short"),
+        (lambda text: "", "cut short"),
+        (lambda text: '{"traceEvents": []}', "not a graphprof report"),
+        (lambda text: "[1]", "not a graphprof report"),
+        (lambda text: text.replace('"version":1', '"version":2'), "newer"),
+        (lambda text: "[" * 500_000, "nested too deeply"),
+        (lambda text: text.replace('"node":1', '"node":99'), "missing node"),
+        (lambda text: text.replace('"calls":3', '"calls":"3"'), "paths: timing: calls: expected int"),
+    ],
+)
+def test_a_bad_file_names_the_cause(tmp_path, damage, message):
+    (tmp_path / "bad.json").write_text(damage(FORMAT_1.read_text()))
+    with pytest.raises(ValueError, match=f"bad.json: .*{message}"):
+        graphprof.load(tmp_path / "bad.json")
+
+
+def test_an_oversized_file_is_refused_unread(tmp_path):
+    with open(tmp_path / "big.json", "wb") as file:
+        file.truncate(300 << 20)
+    with pytest.raises(ValueError, match="limit of 256 MiB"):
+        graphprof.load(tmp_path / "big.json")
+
+
+def places(value):
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(item, dict | list):
+            yield from places(item)
+
+
+@settings(max_examples=400)
+@given(st.integers(0, 10_000), st.sampled_from([None, -1, 0, 1, 7, 1.5, "x", [], {}, [0], True, 10**70]))
+def test_a_damaged_value_is_refused_or_harmless(tmp_path_factory, position, junk):
+    document = json.loads(FORMAT_1.read_text())
+    spots = list(places(document))
+    holder, key = spots[position % len(spots)]
+    holder[key] = junk
+    path = tmp_path_factory.getbasetemp() / "damaged.json"
+    path.write_text(json.dumps(document))
+    with contextlib.suppress(ValueError):
+        report = graphprof.load(path)
+        assert str(report) and report.render("page") and report.render("trace") and report.graph
+
+
+@pytest.mark.skipif(os.name != "posix", reason="limits a file's size")
+def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
+    (tmp_path / "run.json").write_text("old")
+    script = f"""
+import resource, graphprof
+report = graphprof.load({str(FORMAT_1)!r})
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+report.save("run.json")
+"""
+    done = subprocess.run([sys.executable, "-B", "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "File too large: 'run.json'" in done.stderr
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"run.json": "old"}
+
+
+def worker(durations, extra):
+    clock = FakeClock()
+    model = Model(clock, **{extra: Model(clock)})
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        for model.seconds in durations:
+            model.predict()
+    return profiler.report()
+
+
+def test_merging_in_any_order_keeps_the_percentiles():
+    durations = np.random.default_rng(1).lognormal(-3, 1, (3, 400)) * [[1], [2], [9]]
+    reports = [worker(row, extra) for row, extra in zip(durations, "aab", strict=True)]
+    merged = [graphprof.merge(order) for order in itertools.permutations(reports)]
+    merged.append(graphprof.merge([reports[2], graphprof.merge(reports[:2])]))
+    assert len({str(report) for report in merged}) == 1
+    assert column(merged[0], "calls") == {"Model": 1200, "a": 800, "b": 400}
+    totals = merged[0].totals
+    assert [totals.p50_s, totals.p99_s] == pytest.approx(np.percentile(durations, [50, 99]), rel=0.01)
+
+
+def test_merging_keeps_meters_per_run_and_refuses_other_models(clock):
+    report = graphprof.load(FORMAT_1)
+    totals = graphprof.merge([report, report]).totals
+    assert (totals.runs, totals.params, totals.macs) == (6, 45, 32)
+    sizes = [graphprof.summary(torch.nn.Linear(size, 1)) for size in (2, 3)]
+    for reports, message in [(sizes, "different models"), ([], "at least one"), (["run.json"], "expected a Report")]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            graphprof.merge(reports)
+    assert graphprof.merge([report, record(documented_pipeline(clock), clock)]).totals.runs == 4
+
+
+def test_two_gloo_ranks_gather_and_name_the_slowest(tmp_path):
+    script = """
+import sys, graphprof, torch.distributed as dist
+from helpers import FakeClock, Model, record
+rank, folder, clock = int(sys.argv[1]), sys.argv[2], FakeClock()
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+model = Model(clock, load=Model(clock, 5 - 4 * rank), compute=Model(clock, 1 + rank))
+graphprof.gather(record(model, clock)).save(f"{folder}/{rank}.json")
+dist.destroy_process_group()
+"""
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    options = {"cwd": Path(__file__).parent, "env": environment}
+    ranks = [subprocess.Popen([sys.executable, "-c", script, str(rank), tmp_path], **options) for rank in (0, 1)]
+    assert [rank.wait(120) for rank in ranks] == [0, 0]
+    report = graphprof.load(tmp_path / "1.json")
+    assert column(report, "slowest_rank") == {"Model": 0, "load": 0, "compute": 1}
+    assert column(report, "total_s") == {"Model": 9, "load": 6, "compute": 3}
+    assert "Slowest rank" in str(report)
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        graphprof.gather(report)
