@@ -24,9 +24,10 @@ from graphprof.render.cells import printable
 from graphprof.table import DIAGRAM_SUFFIXES, TABLE_SUFFIXES, Diagram, Table, format_for, render_grid
 from graphprof.views import comparison, footer
 from graphprof.views.columns import Choice, Where
+from graphprof.views.nodes import MAX_ROWS
 from graphprof.views.picture import make_picture
 from graphprof.views.style import Style
-from graphprof.views.tables import MAX_ROWS, Request, available_columns, make_grid, modelkit_grid
+from graphprof.views.tables import Request, available_columns, make_grid, modelkit_grid
 
 if TYPE_CHECKING:
     import networkx

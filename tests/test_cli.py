@@ -59,10 +59,26 @@ def run(tmp_path):
 def test_summary_and_profile_of_factories(run, tmp_path):
     done = run("summary", "models:make", "--input-shape", "5,4", "--columns", "macs", "-f", "csv")
     assert (done.stdout.split(), done.stderr) == (["name,macs", "Sequential,40", "0,40"], "loading\n")
-    assert run("profile", "models:make", "--input-from", "models:batch", "--repeats", "4", "-o", "out.json").stdout == ""
+    assert (
+        run(
+            "profile", "models:make", "--input-from", "models:batch", "--repeats", "4", "-o", "out.json"
+        ).stdout
+        == ""
+    )
     totals = graphprof.load(tmp_path / "out.json").totals
     assert (totals.runs, totals.macs) == (4, 24)
-    done = run("profile", "models:Upper", "--input", '"hi"', "--kwargs", '{"times": 2}', "--repeats", "2", "-f", "json")
+    done = run(
+        "profile",
+        "models:Upper",
+        "--input",
+        '"hi"',
+        "--kwargs",
+        '{"times": 2}',
+        "--repeats",
+        "2",
+        "-f",
+        "json",
+    )
     assert json.loads(done.stdout)["runs"] == 2
 
 
@@ -72,7 +88,12 @@ def test_run_profiles_an_unchanged_script(run, tmp_path, meter):
     done = run("run", *["--meter"] * meter, "-o", "out.json", "job.py", "--depth", "x")
     assert (done.returncode, done.stdout) == (3, "arguments: --depth x\n")
     report, runs = graphprof.load(tmp_path / "out.json"), 2 - meter
-    assert column(report, "calls") == {"writer": runs, "writer.encoder": runs, "writer.head": 3 * runs, "scripted": runs}
+    assert column(report, "calls") == {
+        "writer": runs,
+        "writer.encoder": runs,
+        "writer.head": 3 * runs,
+        "scripted": runs,
+    }
     assert report.graph.nodes["writer"]["macs"] == (16 + 3 * 8 if meter else None)
 
 
@@ -93,7 +114,18 @@ modelkit.ModelLibrary(models=Echo).get("echo").predict_batch([1, 2])
 
 
 def test_show_merges_and_neither_it_nor_compare_imports_torch(run):
-    done = run("show", "base.json", "slow.json", "--view", "flat", "--columns", "calls", "-f", "csv", python=["-X", "importtime"])
+    done = run(
+        "show",
+        "base.json",
+        "slow.json",
+        "--view",
+        "flat",
+        "--columns",
+        "calls",
+        "-f",
+        "csv",
+        python=["-X", "importtime"],
+    )
     assert done.stdout.split() == ["name,calls", "a,10", "Model,10"]
     imports = done.stderr + run("compare", "base.json", "slow.json", python=["-X", "importtime"]).stderr
     assert "graphprof.report" in imports
@@ -102,7 +134,9 @@ def test_show_merges_and_neither_it_nor_compare_imports_torch(run):
     assert r"\caption{Mine}" in run("show", "base.json", "-f", "latex_booktabs", "--caption", "Mine").stdout
 
 
-@pytest.mark.parametrize(("other", "threshold", "status"), [("slow", "10", 1), ("slow", "150", 0), ("jitter", "1", 0)])
+@pytest.mark.parametrize(
+    ("other", "threshold", "status"), [("slow", "10", 1), ("slow", "150", 0), ("jitter", "1", 0)]
+)
 def test_compares_threshold_sets_the_exit_status(run, other, threshold, status):
     done = run("compare", "base.json", f"{other}.json", "--threshold", threshold, "--by", "node")
     assert (done.returncode, "worse than in base" in done.stderr) == (status, bool(status))

@@ -19,11 +19,15 @@ def timed(**seconds):
 
 def test_variants_have_ratios_own_columns_and_the_best_in_bold(compile_latex):
     extra = {"Accuracy": {"big": 0.9, "small": 0.8}, "Loss": {"big": 2.5, "small": 1.5}}
-    table = graphprof.compare({"small": timed(a=1), "big": timed(a=4)}, baseline="big", extra=extra, lower_is_better=["Loss"])
+    table = graphprof.compare(
+        {"small": timed(a=1), "big": timed(a=4)}, baseline="big", extra=extra, lower_is_better=["Loss"]
+    )
     assert table.to_dict()["speedup"] == pytest.approx([4, 1], rel=0.02)
-    small, big = ([cell.strip() for cell in line.split("|")[2:-1]] for line in table.render("github").splitlines()[2:4])
+    small, big = (
+        [cell.strip() for cell in line.split("|")[2:-1]] for line in table.render("github").splitlines()[2:4]
+    )
     assert [cell.startswith("**") for cell in small] == [True, False, True, True, False, True]
-    assert [cell for cell in big if cell.startswith("**")] == ["**0.900**"]
+    assert [cell for cell in big if cell.startswith("**")] == ["**0.9**"]
     for siunitx in (False, True):
         text, log = compile_latex(table.render("latex_booktabs", siunitx=siunitx))
         assert "against big" in " ".join(text.split()) and "Overfull" not in log
@@ -37,9 +41,19 @@ def test_a_sweep_without_timing_compares_compute():
 
 
 def test_node_by_node():
-    before, after = timed(same=1, jitter=1, slow=1, quick=4, old=1), timed(same=1, jitter=1.05, slow=9, quick=2, new=1)
+    before, after = (
+        timed(same=1, jitter=1, slow=1, quick=4, old=1),
+        timed(same=1, jitter=1.05, slow=9, quick=2, new=1),
+    )
     table = graphprof.compare({"before": before, "after": after}, by="node").to_dict()
-    statuses = {"same": "same", "jitter": "noise", "slow": "worse", "quick": "better", "old": "removed", "new": "added"}
+    statuses = {
+        "same": "same",
+        "jitter": "noise",
+        "slow": "worse",
+        "quick": "better",
+        "old": "removed",
+        "new": "added",
+    }
     assert dict(zip(table["name"], table["status"], strict=True)) == {"Model": "worse", **statuses}
     assert (table["name"][0], table["change_pct"][0]) == ("slow", pytest.approx(800, rel=0.02))
 

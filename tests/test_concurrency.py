@@ -138,7 +138,9 @@ def test_attach_reset_and_detach_during_traffic():
 
 
 def fan():
-    return Sleeper(0.1, {"slow": Sleeper(0.5), "quick": Sleeper(0.1, {"inner": Sleeper(0.2)})}, {"last": Sleeper(0.4)})
+    return Sleeper(
+        0.1, {"slow": Sleeper(0.5), "quick": Sleeper(0.1, {"inner": Sleeper(0.2)})}, {"last": Sleeper(0.4)}
+    )
 
 
 def test_1000_concurrent_requests_do_not_mix(clock):
@@ -151,8 +153,12 @@ def test_1000_concurrent_requests_do_not_mix(clock):
         run_in_fake_time(clock, traffic())
     report = profiler.report()
     assert set(edges(report).values()) == {1000}
-    assert column(report, "net_s") == pytest.approx({"Sleeper": 100, "slow": 500, "quick": 100, "inner": 200, "last": 400})
-    assert column(report, "critical_pct") == pytest.approx({"Sleeper": 10, "slow": 50, "quick": 0, "inner": 0, "last": 40})
+    assert column(report, "net_s") == pytest.approx(
+        {"Sleeper": 100, "slow": 500, "quick": 100, "inner": 200, "last": 400}
+    )
+    assert column(report, "critical_pct") == pytest.approx(
+        {"Sleeper": 10, "slow": 50, "quick": 0, "inner": 0, "last": 40}
+    )
     assert "Critical %" in str(report)
     assert report.what_if({"slow": 10}) == pytest.approx(0.8)
     assert report.what_if({"inner": 10}) == pytest.approx(1.0)
@@ -270,7 +276,10 @@ def test_a_returned_generator_or_coroutine_continues_the_call(clock):
     class Lazy(Model):
         def predict(self, kind=None):
             clock.spend(1)
-            return {"items": lambda: (clock.spend(2) for _ in range(2)), "later": lambda: asyncio.sleep(4)}.get(kind, int)()
+            return {
+                "items": lambda: (clock.spend(2) for _ in range(2)),
+                "later": lambda: asyncio.sleep(4),
+            }.get(kind, int)()
 
     class Caller:
         def __init__(self):
@@ -345,7 +354,12 @@ def test_an_async_generator_likewise(clock):
     with graphprof.Profiler(model, clock=clock) as profiler:
         run_in_fake_time(clock, main())
     assert [log[0], log[1], log[3]] == ["sent", "closed", "closed"]
-    assert [profiler.report().totals[id] for id in ("calls", "errors", "total_s", "first_item_s")] == [2, 0, 4, 1]
+    assert [profiler.report().totals[id] for id in ("calls", "errors", "total_s", "first_item_s")] == [
+        2,
+        0,
+        4,
+        1,
+    ]
 
 
 def test_a_section_open_across_a_yield_pauses_too(clock):

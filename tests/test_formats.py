@@ -5,7 +5,15 @@ import xml.etree.ElementTree as ElementTree
 from html.parser import HTMLParser
 
 import pytest
-from helpers import AWKWARD_NAMES, Model, Sleeper, awkward_report, documented_pipeline, record, run_in_fake_time
+from helpers import (
+    AWKWARD_NAMES,
+    Model,
+    Sleeper,
+    awkward_report,
+    documented_pipeline,
+    record,
+    run_in_fake_time,
+)
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
 from rich.console import Console
@@ -64,7 +72,9 @@ def test_html_keeps_names_and_has_no_script_or_fixed_colour(table):
 
 def test_rst_keeps_names(table):
     core = pytest.importorskip("docutils.core")
-    html = core.publish_parts(table.render("rst"), writer="html5", settings_overrides={"halt_level": 2})["body"]
+    html = core.publish_parts(table.render("rst"), writer="html5", settings_overrides={"halt_level": 2})[
+        "body"
+    ]
     assert [row[0].strip() for row in Cells(html).rows[2:]] == ON_ONE_LINE
 
 
@@ -91,7 +101,9 @@ def test_the_terminal_gets_colour_guides_and_bars_within_its_width(table, clock,
     assert "\u2588" in plain
     wide = record(documented_pipeline(clock), clock, name="long" * 30).table(columns=["time", "type"])
     for box in ("simple", "rounded", "ascii", "none"):
-        styled = record(documented_pipeline(clock), clock, name="long" * 30).table(style=graphprof.Style(box=box))
+        styled = record(documented_pipeline(clock), clock, name="long" * 30).table(
+            style=graphprof.Style(box=box)
+        )
         assert max(map(cell_len, on_terminal(styled, color_system=None).splitlines())) <= 80
     assert "Too narrow for" in on_terminal(wide, color_system=None)
     monkeypatch.delenv("NO_COLOR", raising=False)
@@ -112,7 +124,9 @@ def test_xlsx_and_pandas(table, tmp_path):
     openpyxl = pytest.importorskip("openpyxl")
     table.save(tmp_path / "t.xlsx")
     rows = list(openpyxl.load_workbook(tmp_path / "t.xlsx").active.rows)[2:]
-    assert [(row[0].value, row[0].data_type, row[2].value) for row in rows] == [(n, "s", 0.01) for n in AWKWARD_NAMES]
+    assert [(row[0].value, row[0].data_type, row[2].value) for row in rows] == [
+        (n, "s", 0.01) for n in AWKWARD_NAMES
+    ]
     assert table.to_pandas()["net_s"].sum() == pytest.approx(0.1 + 0.01 * len(AWKWARD_NAMES))
 
 
@@ -154,12 +168,17 @@ def test_latex_is_ready_for_a_paper(compile_latex, clock, siunitx):
     assert "Measured on" in text and "(s)" in text and "Overfull" not in log
     total = next(line for line in text.splitlines() if line.strip().startswith("Total"))
     assert total.replace(" ", "") == "Total3.50(0.10)3.50\xb10.1010.50\u2013"
-    assert "Table 1: A bold claim" in compile_latex(table.render("latex_booktabs", caption=r"A \textbf{bold} claim"))[0]
+    assert (
+        "Table 1: A bold claim"
+        in compile_latex(table.render("latex_booktabs", caption=r"A \textbf{bold} claim"))[0]
+    )
 
 
 @pytest.mark.parametrize("rows", [0, 48, 150])
 def test_latex_tables_of_any_length_fit_the_page(compile_latex, clock, rows):
-    model = Model(clock, **{f"a.rather.long.name.of.a.layer.in.the.model.{i}x": Model(clock, i) for i in range(150)})
+    model = Model(
+        clock, **{f"a.rather.long.name.of.a.layer.in.the.model.{i}x": Model(clock, i) for i in range(150)}
+    )
     table = record(model, clock, runs=int(rows > 0)).table(max_rows=rows or None)
     text, log = compile_latex(table.render("latex_booktabs"))
     assert "Overfull" not in log and "too large" not in log
@@ -202,17 +221,18 @@ def test_the_diagram_marks_the_critical_path_and_keeps_to_the_budget(parallel):
 
 def test_chromium_reads_the_trace(browser, parallel, tmp_path):
     parallel.save(tmp_path / "run.trace.json")
+    # The engine of the Performance panel in Chromium's developer tools.
     script = """async text => {
-        for (let tries = 0; !window.tr?.Model && tries < 200; tries++) await new Promise(go => setTimeout(go, 50));
-        const model = new tr.Model();
-        new tr.importer.Import(model, new tr.importer.ImportOptions()).importTraces([text]);
-        const slices = thread => thread.sliceGroup.slices.map(s => [s.title, s.duration, s.subSlices.length]);
-        return [model.importWarnings.length, model.getAllThreads().map(slices)];
+        const model = (await import("./models/trace/trace.js")).TraceModel.Model.createWithAllHandlers();
+        await model.parse(JSON.parse(text).traceEvents);
+        const parsed = model.parsedTrace();
+        const [process] = (parsed.data ?? parsed).Renderer.processes.values();
+        return [...process.threads.values()].map(thread => thread.entries.map(e => [e.name, e.ts, e.dur]));
     }"""
     text = (tmp_path / "run.trace.json").read_text()
-    warnings, tracks = browser("chrome://tracing", lambda page: page.evaluate(script, text))
-    assert warnings == 0
-    assert sorted(tracks) == [[["Sleeper", 600, 0]], [["inner", 200, 0]], [["quick", 300, 0]], [["slow", 500, 0]]]
+    tracks = browser("devtools://devtools/bundled/devtools_app.html", lambda page: page.evaluate(script, text))
+    spans = [["Sleeper", 0, 6e5], ["inner", 2e5, 2e5], ["quick", 1e5, 3e5], ["slow", 1e5, 5e5]]
+    assert sorted(tracks) == [[span] for span in spans]
 
 
 def test_opentelemetry_spans_have_parents_and_meters():
@@ -226,7 +246,12 @@ def test_opentelemetry_spans_have_parents_and_meters():
     report = graphprof.profile(torch.nn.Sequential(torch.nn.Linear(4, 2)), repeats=2)
     assert report.export_spans(provider) == 4
     root, child, second_root, _ = exporter.get_finished_spans()
-    assert (root.name, root.parent, child.name, child.parent.span_id) == ("Sequential", None, "0", root.context.span_id)
+    assert (root.name, root.parent, child.name, child.parent.span_id) == (
+        "Sequential",
+        None,
+        "0",
+        root.context.span_id,
+    )
     assert root.start_time <= child.start_time <= child.end_time <= root.end_time
     assert (child.attributes["graphprof.macs"], child.attributes["graphprof.params"]) == (8, 10)
     assert root.context.trace_id != second_root.context.trace_id
@@ -239,16 +264,26 @@ def test_tvms_json_and_csv_are_written_with_net_times(clock, tmp_path):
     assert list(document) == ["calls", "device_metrics", "configuration"]
     assert document["calls"][2] == {
         **{"Name": {"string": "model_a"}, "Duration (us)": {"microseconds": 2e6}, "Count": {"count": 2}},
-        **{"Percent": {"percent": 200 / 3.5}, "Device": {"string": "cpu0"}, "Argument Shapes": {"string": ""}},
+        **{
+            "Percent": {"percent": 200 / 3.5},
+            "Device": {"string": "cpu0"},
+            "Argument Shapes": {"string": ""},
+        },
     }
     assert graphprof.load(tmp_path / "tvm.json").graph.nodes["model_a"]["net_s"] == 2.0
-    assert report.render("tvm-csv").splitlines()[0] == "Argument Shapes,Count,Device,Duration (us),Name,Percent"
+    assert (
+        report.render("tvm-csv").splitlines()[0] == "Argument Shapes,Count,Device,Duration (us),Name,Percent"
+    )
 
 
 def test_tvms_documented_form_is_read(tmp_path):
     call = {"Name": "fused_dense", "Duration (us)": {"microseconds": 10.5}, "Percent": {"percent": 10.5}}
     path = tmp_path / "tvm.json"
-    path.write_text(json.dumps({"calls": [call, call], "device_metrics": {"cpu0": {"Duration (us)": {"microseconds": 100}}}}))
+    path.write_text(
+        json.dumps(
+            {"calls": [call, call], "device_metrics": {"cpu0": {"Duration (us)": {"microseconds": 100}}}}
+        )
+    )
     node = graphprof.load(path).graph.nodes["fused_dense"]
     assert (node["calls"], node["net_pct"], node["p50_s"]) == (2, 21.0, None)
     path.write_text(json.dumps({"calls": [{"Name": "x"}], "device_metrics": {}}))

@@ -19,7 +19,11 @@ class Restless(nn.Module):
 
     def __init__(self, fails):
         super().__init__()
-        self.norm, self.drop, self.table = nn.BatchNorm1d(4), nn.Dropout().eval(), nn.Embedding(3, 4, max_norm=0.1)
+        self.norm, self.drop, self.table = (
+            nn.BatchNorm1d(4),
+            nn.Dropout().eval(),
+            nn.Embedding(3, 4, max_norm=0.1),
+        )
         self.register_buffer("steps", torch.zeros(()))
         self.register_buffer("grown", torch.zeros(1))
         self.fails = fails
@@ -36,15 +40,28 @@ class Restless(nn.Module):
 
 
 @pytest.mark.parametrize("door", [graphprof.summary, functools.partial(graphprof.profile, repeats=2)])
-@pytest.mark.parametrize(("mode", "fails"), list(itertools.product(["eval", "train", "as-is"], [False, True])))
+@pytest.mark.parametrize(
+    ("mode", "fails"), list(itertools.product(["eval", "train", "as-is"], [False, True]))
+)
 def test_the_model_the_inputs_and_the_random_streams_are_left_as_they_were(door, mode, fails):
     model, batch = Restless(fails), {"x": torch.randn(3, 4), "array": np.zeros(2), "items": []}
 
     def state():
         tensors = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
-        streams = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2], torch.get_rng_state().tolist()
+        streams = (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+            torch.get_rng_state().tolist(),
+        )
         inputs = batch["x"].tolist(), batch["array"].tolist(), batch["items"][:]
-        return tensors, streams, inputs, [(m.training, set(vars(m))) for m in model.modules()], torch.is_grad_enabled()
+        return (
+            tensors,
+            streams,
+            inputs,
+            [(m.training, set(vars(m))) for m in model.modules()],
+            torch.is_grad_enabled(),
+        )
 
     before = state()
     if fails:
@@ -108,7 +125,9 @@ def test_any_method_and_any_input(method, calls, inside_a_loop):
     request = Request(torch.ones(1, 4))
 
     def run():
-        return graphprof.profile(Service(), iter([request] * 3) if method == "each" else request, method=method, repeats=4)
+        return graphprof.profile(
+            Service(), iter([request] * 3) if method == "each" else request, method=method, repeats=4
+        )
 
     async def in_loop():
         return run()
@@ -155,7 +174,11 @@ def test_inputs_follow_the_models_device_and_keep_their_identity():
     ("model", "options", "message"),
     [
         (nn.ReLU(), {}, "cannot guess.*input_shape"),
-        (nn.Sequential(nn.Conv2d(1, 1, 3), nn.Linear(7, 1)), {}, r"made-up input float32\[1, 1, 224, 224\].*input_shape"),
+        (
+            nn.Sequential(nn.Conv2d(1, 1, 3), nn.Linear(7, 1)),
+            {},
+            r"made-up input float32\[1, 1, 224, 224\].*input_shape",
+        ),
         (nn.ReLU(), {"args": torch.ones(1), "input_shape": (1,)}, "not both"),
         (nn.ReLU(), {"input_shape": (1, -1)}, "input_shape must be"),
         (nn.ReLU(), {"input_shape": (1,), "dtype": "nn"}, "torch dtype"),

@@ -88,7 +88,9 @@ MODELS = {
 @pytest.mark.parametrize(
     ("make", "duplicate"),
     [
-        *itertools.product(["plain", "graph"], [copy.deepcopy, through_torch_save, lambda m: pickle.loads(pickle.dumps(m))]),
+        *itertools.product(
+            ["plain", "graph"], [copy.deepcopy, through_torch_save, lambda m: pickle.loads(pickle.dumps(m))]
+        ),
         ("parametrized", copy.deepcopy),
     ],
 )
@@ -167,7 +169,12 @@ def test_signatures_and_kinds_are_kept():
             yield
 
     def describe(model):
-        tests = (inspect.signature, inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+        tests = (
+            inspect.signature,
+            inspect.iscoroutinefunction,
+            inspect.isgeneratorfunction,
+            inspect.isasyncgenfunction,
+        )
         methods = [model.predict, model.generate, model.predict_gen, model.stream]
         return [[test(method) for test in (*tests, inspect.getdoc)] for method in methods]
 
@@ -236,7 +243,9 @@ def test_compiled_modules_are_leaves_and_are_not_recompiled(in_place):
     backend, body = Backend(), small()
     if in_place:
         body.compile(backend=backend, fullgraph=True)
-    model = nn.Sequential(body if in_place else torch.compile(body, backend=backend, fullgraph=True), nn.Linear(2, 2))
+    model = nn.Sequential(
+        body if in_place else torch.compile(body, backend=backend, fullgraph=True), nn.Linear(2, 2)
+    )
     plain = model(X)
     with graphprof.Profiler(model) as profiler:
         assert torch.equal(model(X), plain)

@@ -32,7 +32,9 @@ def test_sums_are_exact_and_percentiles_within_one_percent_across_windows(clock)
     assert (inner["calls"], inner["total_s"]) == (250_000, clock.ns / 1e9)
     assert (report.totals.calls, report.totals.mean_s) == (1, clock.ns / 1e9)
     assert report.graph.nodes["Loop"]["net_s"] == 0
-    assert [inner["p50_s"], inner["p95_s"], inner["p99_s"]] == pytest.approx(np.percentile(durations, [50, 95, 99]), rel=0.01)
+    assert [inner["p50_s"], inner["p95_s"], inner["p99_s"]] == pytest.approx(
+        np.percentile(durations, [50, 95, 99]), rel=0.01
+    )
     assert inner["std_s"] == pytest.approx(durations.std(ddof=1))
 
 
@@ -96,7 +98,9 @@ def test_a_diamond_30_deep_with_random_branches(clock):
     assert sizes[1] < 1.1 * sizes[0]
     for name, node in report.graph.nodes(data=True):
         depth = 30 if name == "Branching" else int(name[1:])
-        assert (node["net_s"], node["total_s"]) == pytest.approx((node["calls"] / 1e3, node["calls"] * (depth + 1) / 1e3))
+        assert (node["net_s"], node["total_s"]) == pytest.approx(
+            (node["calls"] / 1e3, node["calls"] * (depth + 1) / 1e3)
+        )
     assert sum(report.table().to_dict()["net_pct"]) == pytest.approx(100)
 
 
@@ -111,7 +115,9 @@ def test_a_chain_200_deep(clock):
 
 
 def test_20000_nodes(clock):
-    groups = {f"g{g}": Model(clock, **{f"g{g}m{m}": Model(clock, 0.001) for m in range(199)}) for g in range(100)}
+    groups = {
+        f"g{g}": Model(clock, **{f"g{g}m{m}": Model(clock, 0.001) for m in range(199)}) for g in range(100)
+    }
     report = record(Model(clock, **groups), clock)
     assert report.graph.number_of_nodes() == 20_001
     assert sum(report.table(columns="net_s").to_dict()["net_s"]) == pytest.approx(19.9)

@@ -22,7 +22,13 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1.json"
 def test_a_report_of_format_1_opens_whole():
     report = graphprof.load(FORMAT_1)
     totals = report.totals
-    assert (totals.runs, totals.total_s, totals.params, totals.macs, totals.peak_bytes) == (3, 0.018, 45, 32, 32)
+    assert (totals.runs, totals.total_s, totals.params, totals.macs, totals.peak_bytes) == (
+        3,
+        0.018,
+        45,
+        32,
+        32,
+    )
     assert (totals.tied, totals.unused_params) == ((("first.weight", "second.weight"),), 21)
     assert len(report.table("calls", fold=False)) == 9
     assert report.table("values").to_dict()["state"] == ["ok"] * 3
@@ -30,7 +36,9 @@ def test_a_report_of_format_1_opens_whole():
 
 
 def test_saving_and_pickling_lose_nothing(tmp_path):
-    report = graphprof.profile(torch.nn.Sequential(torch.nn.Linear(2, 2)), repeats=3, values=True, shapes=True)
+    report = graphprof.profile(
+        torch.nn.Sequential(torch.nn.Linear(2, 2)), repeats=3, values=True, shapes=True
+    )
     report.save(tmp_path / "run.JSON")
     for twin in (graphprof.load(tmp_path / "run.JSON"), pickle.loads(pickle.dumps(report))):
         assert twin._recording == report._recording
@@ -129,7 +137,11 @@ def test_merging_keeps_meters_per_run_and_refuses_other_models(clock):
     totals = graphprof.merge([report, report]).totals
     assert (totals.runs, totals.params, totals.macs) == (6, 45, 32)
     sizes = [graphprof.summary(torch.nn.Linear(size, 1)) for size in (2, 3)]
-    for reports, message in [(sizes, "different models"), ([], "at least one"), (["run.json"], "expected a Report")]:
+    for reports, message in [
+        (sizes, "different models"),
+        ([], "at least one"),
+        (["run.json"], "expected a Report"),
+    ]:
         with pytest.raises((TypeError, ValueError), match=message):
             graphprof.merge(reports)
     assert graphprof.merge([report, record(documented_pipeline(clock), clock)]).totals.runs == 4
@@ -147,7 +159,9 @@ dist.destroy_process_group()
 """
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     options = {"cwd": Path(__file__).parent, "env": environment}
-    ranks = [subprocess.Popen([sys.executable, "-c", script, str(rank), tmp_path], **options) for rank in (0, 1)]
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", script, str(rank), tmp_path], **options) for rank in (0, 1)
+    ]
     assert [rank.wait(120) for rank in ranks] == [0, 0]
     report = graphprof.load(tmp_path / "1.json")
     assert column(report, "slowest_rank") == {"Model": 0, "load": 0, "compute": 1}

@@ -65,7 +65,11 @@ def test_the_retrieve_rerank_generate_example(compile_latex):
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         pipeline.predict(example.QUESTION)
     totals = profiler.report().totals
-    assert (totals.params, 2 * totals.macs, totals.unknown_ops) == (122_387_969, counter.get_total_flops(), {})
+    assert (totals.params, 2 * totals.macs, totals.unknown_ops) == (
+        122_387_969,
+        counter.get_total_flops(),
+        {},
+    )
 
     stages = {"Rag", "embedder", "reranker", "tokenizer", "generator"}
     markdown = profiler.summary(print_table=True, tablefmt="github")
@@ -106,7 +110,12 @@ def test_a_shared_node_stands_under_each_caller_with_its_share(clock):
     assert tree["total_s"] == [3.5, 1.5, 1.0, 0.7, 1.1, 1.0]
     flat = report.table("flat", ["net_s"]).to_dict()
     assert (flat["name"][0], flat["net_s"]) == ("model_a", [2.0, 0.7, 0.5, 0.2, 0.1])
-    assert report.table(sort="+total_s", depth=1).to_dict()["name"] == ["Model", "model_c", "model_d", "model_b"]
+    assert report.table(sort="+total_s", depth=1).to_dict()["name"] == [
+        "Model",
+        "model_c",
+        "model_d",
+        "model_b",
+    ]
     assert report.table(depth=1, columns="net_s").to_dict()["net_s"] == [0.2, 1.5, 0.7, 1.1]
     assert report.table(where=lambda row: row.net_s >= 1).to_dict()["name"] == ["Model", "model_a", "model_a"]
     assert report.focus("model_b").totals.total_s == 1.5
@@ -121,10 +130,19 @@ def test_folding_does_not_hide_the_one_slow_block(clock):
 
 def test_the_tree_opens_where_the_cost_is(clock):
     def branch(name, seconds):
-        return Model(clock, **{f"{name}_{letter}": Model(clock, seconds * (letter == "q")) for letter in "opqrst"})
+        return Model(
+            clock, **{f"{name}_{letter}": Model(clock, seconds * (letter == "q")) for letter in "opqrst"}
+        )
 
     report = record(Model(clock, cheap=branch("c", 0.001), dear=branch("d", 1), free=branch("f", 0)), clock)
-    assert report.table(max_rows=6).to_dict()["name"] == ["Model", "cheap", "dear", "d_q", "dear ... 5 more", "free"]
+    assert report.table(max_rows=6).to_dict()["name"] == [
+        "Model",
+        "cheap",
+        "dear",
+        "d_q",
+        "dear ... 5 more",
+        "free",
+    ]
     assert "Of 22 rows, 17 left out" in str(report.table(max_rows=6))
 
 
@@ -138,12 +156,25 @@ def test_columns(small):
     assert "p95_s" in small.columns() and "state" in small.columns("params")
     table = small.table(
         "flat",
-        ["details", "mode", Column("Weights", "params"), Column("Reuse", lambda row: row.macs / row.params), Column("Late", lambda row: row.p95_s * 2)],
+        [
+            "details",
+            "mode",
+            Column("Weights", "params"),
+            Column("Reuse", lambda row: row.macs / row.params),
+            Column("Late", lambda row: row.p95_s * 2),
+        ],
         where="second",
     )
     row = {key: values[table.to_dict()["name"].index("second")] for key, values in table.to_dict().items()}
     details = "in_features=8, out_features=4, bias=False"
-    assert row == {"name": "second", "details": details, "mode": "eval", "params": 32, "Reuse": 1.0, "Late": None}
+    assert row == {
+        "name": "second",
+        "details": details,
+        "mode": "eval",
+        "params": 32,
+        "Reuse": 1.0,
+        "Late": None,
+    }
     assert "Weights" in str(table)
 
 
@@ -188,8 +219,15 @@ def test_the_values_view():
         | {"zeros": 1, "nans": 1, "infs": 1, "state": "ok"}
     )
     assert (table["state"][0], table["mean"][0], table["zeros"][0]) == ("over budget", None, None)
-    for value, state in [(x.to("meta"), "meta device"), ("text", "no tensor"), (x[3:], "not finite"), (x[:0], "empty")]:
-        assert graphprof.summary(nn.Identity(), value, values=True).table("values").to_dict()["state"] == [state]
+    for value, state in [
+        (x.to("meta"), "meta device"),
+        ("text", "no tensor"),
+        (x[3:], "not finite"),
+        (x[:0], "empty"),
+    ]:
+        assert graphprof.summary(nn.Identity(), value, values=True).table("values").to_dict()["state"] == [
+            state
+        ]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +257,11 @@ def test_a_style_survives_yaml_as_people_save_it(tmp_path, small):
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert Style.load(path) == style
     assert str(small.table(style=style)).split()[:2] == ["Name", "Co\xfbt"]
-    for text, message in [("colour: red", "color"), ("!!python/object/apply:os.getcwd []", "constructor"), ("[", "yaml")]:
+    for text, message in [
+        ("colour: red", "color"),
+        ("!!python/object/apply:os.getcwd []", "constructor"),
+        ("[", "yaml"),
+    ]:
         path.write_text(text)
         with pytest.raises(ValueError, match=message):
             Style.load(path)

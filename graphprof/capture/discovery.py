@@ -155,7 +155,9 @@ class Discovery:
 
     def _is_model(self, thing: Any) -> bool:
         kind = self._kind(thing)
-        return thing is not self._clock and bool(kind.entries_of(thing) or kind.adapter.wraps or kind.adapter.stages)
+        return thing is not self._clock and bool(
+            kind.entries_of(thing) or kind.adapter.wraps or kind.adapter.stages
+        )
 
     def _unwrapped(self, model: Any) -> Any:
         wraps = self._kind(model).adapter.wraps

@@ -51,7 +51,9 @@ def format_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None)
     columns = []
     for index, heading in enumerate(grid.headings):
         unit, values = heading.unit, [row.values[index] for row in rows]
-        if grid.style.units == "human":
+        if unit == "number" and (given := given_decimals(values)) is not None:
+            texts = [units.MISSING if value is None else f"{value:,.{given}f}" for value in values]
+        elif grid.style.units == "human":
             texts = [units.human(value, unit, digits) for value in values]
         elif unit == "s":
             decimals = seconds_decimals(values)
@@ -66,6 +68,16 @@ def format_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None)
             texts = [text if given is None else given for text, given in zip(texts, forced, strict=True)]
         columns.append(texts)
     return [list(cells) for cells in zip(*columns, strict=True)] if columns else [[] for _ in rows]
+
+
+def given_decimals(values: Sequence[Any]) -> int | None:
+    """The decimals of a column of short figures, such as accuracies, which are shown as they were given."""
+    known = [value for value in values if value is not None]
+    if all(type(value) in (int, float) and abs(value) < 1e9 for value in known):
+        for decimals in range(5):
+            if all(abs(round(value, decimals) - value) <= 2e-7 * abs(value) for value in known):
+                return decimals
+    return None
 
 
 def seconds_decimals(values: Sequence[Any]) -> int:

@@ -1,176 +1,81 @@
-"""LaTeX tables fit for a paper. Only booktabs is needed, unless an option asks for more."""
+"""LaTeX tables fit for a paper: their frame, and fitting them to the page."""
 
 from __future__ import annotations
 
-import math
 import re
 import textwrap
-import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from graphprof.render.cells import Numbers, format_rows, header_of, is_text, printable
-from graphprof.views import units
+from graphprof.render.cells import Numbers, printable
+from graphprof.render.latex_cells import Column, columns_of, escape, siunitx_spec, typeset
 from graphprof.views.grid import Grid, Row
 
 OPTIONS = ("caption", "label", "siunitx", "total", "wide", "text_width", *Numbers._fields)
-_ESCAPES = {
-    **{char: "\\" + char for char in "#$%&_{}"},
-    **{char: "{" + char + "}" for char in "[]*"},  # A row may not begin with these.
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}",
-    "<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}",
-
-        "'": r"\textquotesingle{}",
-        "\xb5": r"\ensuremath{\mu}",
-        "\xb1": r"\ensuremath{\pm}",
-        "\xdf": r"\ss{}"
-    ,
-    "\xd7": r"\ensuremath{\times}", "\xf8": r"\o{}", "\xe6": r"\ae{}", "\u2013": "--", "\u2014": "---",
-}
-_ACCENTS = dict(
-    zip(
-        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
-        "`'^~=u.\"rHvc",
-        strict=True,
-    )
-)
-_GREEK_AS_LATIN = dict(
-    zip(
-        "\u0391\u0392\u0395\u0396\u0397\u0399\u039a\u039c\u039d\u039f\u03a1\u03a4\u03a7\u03bf",
-        "ABEZHIKMNOPTXo",
-        strict=True,
-    )
-)
-_SPREADS = {
-    ("p50_s", "iqr_s"): ("({})", "median (IQR)"),
-    ("mean_s", "std_s"): (r"$\pm$\,{}", r"mean $\pm$ sd"),
-}
-# Font size commands, with the width of a digit in points.
+# Size commands, with the width in points of a digit at 10 pt.
 _SIZES = (("", 5.0), (r"\small", 4.63), (r"\footnotesize", 4.25), (r"\scriptsize", 3.99))
-_ROWS_ON_A_PAGE = 48
-_COLUMN_GAP = 8
-_NARROWEST_NAME = 18
-
-
-def _character(char: str) -> str:
-    if char in _ESCAPES or char.isascii():
-        return _ESCAPES.get(char, char)
-    base, *marks = unicodedata.normalize("NFD", char)
-    if base.isascii() and len(marks) == 1 and marks[0] in _ACCENTS:
-        return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
-    if char in _GREEK_AS_LATIN:
-        return _GREEK_AS_LATIN[char]
-    if "\u0391" <= char <= "\u03a9" or "\u03b1" <= char <= "\u03c9":
-        name = (
-            unicodedata.name(char)
-            .split("LETTER ")[1]
-            .lower()
-            .replace("lamda", "lambda")
-            .replace("final ", "var")
-        )
-        return f"\\ensuremath{{\\{name.capitalize() if char.isupper() else name}}}"
-    return f"{{[}}U+{ord(char):04X}{{]}}"  # pdflatex has no glyph for it without further fonts.
-
-
-def escape(text: str) -> str:
-    parts = re.split("(?<=-)(?=-)", printable(text))  # Two hyphens would join into a dash.
-    return "{}".join("".join(map(_character, part)) for part in parts)
+_WIDTHS = {**dict.fromkeys(" .,:;il[]'", 0.58), **dict.fromkeys("()frjts", 0.8), **dict.fromkeys("mw%", 1.6)}
+_ROWS_ON_A_PAGE, _TALL = 48, 38
+_GAP_PT, _INDENT_EM, _NARROWEST_NAME = 8, 0.8, 18
+_SISETUP = r"\sisetup{mode=text, reset-text-series=false, group-digits=none, retain-explicit-plus}"
 
 
 def _span(text: str) -> float:
     """The text's width in digits, erring on the wide side."""
-    return sum(
-        0.58
-        if c in " .,:;il[]'"
-        else 0.8
-        if c in "()frjts"
-        else 1.6
-        if c in "mw%" or c.isupper()
-        else 1.08
-        if c.isalpha()
-        else 1.0
-        for c in text
-    )
+    return sum(_WIDTHS.get(char, 1.6 if char.isupper() else 1.08 if char.isalpha() else 1.0) for char in text)
 
 
-class _Column(NamedTuple):
-    header: str
-    unit: str
-    cells: list[str]  # Not yet escaped.
-    numeric: bool
+class _Head(NamedTuple):
+    specs: list[str]
+    titles: list[str]
+    span: float
 
 
-def _columns(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[_Column]:
-    """In human units, a column has one scale and one number of decimals, and a spread shares its centre's."""
-    formatted = format_rows(grid, rows, numbers)
-    columns = []
-    factor, name, decimals = 1.0, "", 0
-    for index, heading in enumerate(grid.headings):
-        values = [row.values[index] for row in rows]
-        cells = [line[index] for line in formatted]
-        known = [abs(v) for v in values if type(v) in (int, float) and math.isfinite(v)]
-        header, unit = header_of(heading, grid), ""
-        numeric = not is_text(heading) and len(known) == sum(value is not None for value in values)
-        if grid.style.units == "human" and numeric and any(known) and heading.unit not in ("%", "change"):
-            largest, smallest, digits = max(known), min(filter(None, known)), grid.style.digits
-            if (grid.headings[index - 1].id, heading.id) not in _SPREADS or not index:
-                factor, name = (
-                    units.scale_for(largest, heading.unit) if heading.unit in units.SCALES else (1.0, "")
-                )
-                if (
-                    1 < largest / factor < 10
-                    and smallest / factor < 0.1
-                    and factor > units.SCALES.get(heading.unit, [(1, "")])[0][0]
-                ):
-                    factor, name = units.scale_for(largest / 10, heading.unit)
-                decimals = units.decimals_for(largest / factor, digits)
-                decimals = max(decimals, min(units.decimals_for(smallest / factor, 2), decimals + 1))
-                decimals = (
-                    2
-                    if heading.unit == "x"
-                    else 0
-                    if factor == 1 and all(type(v) is int for v in known)
-                    else decimals
-                )
-            unit = (
-                "\xd7"
-                if heading.unit == "x"
-                else name.replace("us", "\xb5s").replace("/s", "1/s", name == "/s")
-            )
-            scaled = [None if value is None else value / factor for value in values]
-            cells = [numbers.forced(value, index) or f"{value:,.{decimals}f}" for value in scaled]
-        columns.append(_Column(header, unit, cells, numeric))
-    return columns
+def _head(columns: list[Column], siunitx: bool) -> _Head:
+    specs, titles, span = list[str](), list[str](), 0.0
+    for column in columns:
+        widest = 1.08 * max(map(_span, column.cells), default=0)  # Bold is wider.
+        if column.spread:
+            specs.append(r"@{\,}r")
+            titles[-1] = rf"\multicolumn{{2}}{{r}}{titles[-1]}"
+            span += widest + 1
+            continue
+        lines = textwrap.wrap(column.header, max(round(widest), 10), break_long_words=False) or [""]
+        lines += [f"({column.unit})"] if column.unit else []
+        side = "r" if column.numeric else "l"
+        title = r"\\".join(map(escape, lines))
+        if len(lines) > 1:
+            title = rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{title}\end{{tabular}}"
+        specs.append(siunitx_spec(column) if siunitx and column.numeric else side)
+        titles.append(f"{{{title}}}")
+        span += max(widest, *map(_span, lines))
+    return _Head(specs, titles, span)
 
 
-def _stack(lines: list[str], align: str) -> str:
-    return (
-        lines[0]
-        if len(lines) == 1
-        else rf"\begin{{tabular}}[b]{{@{{}}{align}@{{}}}}" + r"\\".join(lines) + r"\end{tabular}"
-    )
+class _Fit(NamedTuple):
+    size: str
+    name_width: int | None = None  # In points, if names must wrap.
+    shrunk: bool = False
 
 
-def _header_lines(column: _Column, room: int) -> list[str]:
-    lines = textwrap.wrap(column.header, max(room, 8), break_long_words=False) or [""]
-    return lines + ([f"({column.unit})"] if column.unit else [])
+def _fit(rows: Sequence[Row], head: _Head, text_width: float, long: bool) -> _Fit:
+    """The largest size that fits. Past the smallest, one page is scaled down, and several wrap their names."""
+    names = max((_span(row.label) + 2 * _INDENT_EM * row.depth for row in rows), default=0) + 1
+    room = text_width - _GAP_PT * len(head.titles)
+    for size, digit in _SIZES[2 if len(rows) > _TALL and not long else 0 :]:
+        if (max(names, 7) + head.span) * digit <= room:
+            return _Fit(size)
+    left = room / digit - head.span
+    if not long:
+        wraps = names > 2 * _NARROWEST_NAME and len(rows) <= _TALL
+        return _Fit(size, round(2 * _NARROWEST_NAME * digit) if wraps else None, True)
+    return _Fit(size if left > _NARROWEST_NAME else r"\tiny", round(max(left, _NARROWEST_NAME) * digit))
 
 
-def _siunitx_spec(cells: list[str]) -> str:
-    parts = [cell.replace(",", "").partition(".") for cell in cells if cell[-1:].isdigit()] or [("0", "", "")]
-    sign = "+" if any(whole[0] in "+-" for whole, _, _ in parts) else ""
-    whole, fraction = (max(len(part[side].lstrip("+-")) for part in parts) for side in (0, 2))
-    return f"S[table-format={sign}{whole}.{fraction}]"
-
-
-def _cell(text: str, column: _Column, best: bool, siunitx: bool) -> str:
-    if not column.numeric or not text[-1:].isdigit():
-        text = "--" if text == units.MISSING else escape(text)
-        return f"{{{text}}}" if siunitx and column.numeric else text
-    if siunitx:
-        return (r"\bfseries " if best else "") + text.replace(",", "")
-    text = re.sub("^[+-]", r"$\g<0>$", text)
-    return rf"\textbf{{{text}}}" if best else text
+def _name(row: Row, wraps: bool) -> str:
+    name = escape(row.label)
+    indent = rf"\hspace*{{{row.depth * _INDENT_EM:g}em}}" if row.depth else ""
+    return r"\raggedright " + indent + name.replace(".", r".\allowbreak{}") if wraps else indent + name
 
 
 def latex(
@@ -192,112 +97,56 @@ def latex(
     long = tablefmt == "latex_longtable" or len(grid.rows) > _ROWS_ON_A_PAGE
     if long and wide:
         raise ValueError("a table of several pages cannot be wide: lower max_rows, or leave wide out")
-    columns = _columns(grid, rows, Numbers(**number_options))
+    columns = columns_of(grid, rows, Numbers(**number_options))
+    head = _head(columns, siunitx)
+    fit = _fit(rows, head, text_width, long)
 
-    specs, headers, spans = [], [], []
-    body = [[r"\hspace*{%gem}" % (row.depth * 0.8) * bool(row.depth) + escape(row.label)] for row in rows]
-    spreads = []
-    for index, column in enumerate(columns):
-        pair = _SPREADS.get((grid.headings[index - 1].id, grid.headings[index].id)) if index else None
-        cells = [
-            _cell(text, column, index in row.best, siunitx and not pair)
-            for text, row in zip(column.cells, rows, strict=True)
-        ]
-        widest = max(map(_span, column.cells), default=0) * (
-            1.15 if any(index in row.best for row in rows) else 1
+    booktabs = tablefmt not in ("latex", "latex_raw")
+    top, middle, bottom = (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
+    heading = [top, " & ".join([escape(grid.name_header), *head.titles]) + r" \\", middle]
+    body = []
+    for at, row in enumerate(rows):
+        cells = [typeset(c.cells[at], c, index in row.best, siunitx) for index, c in enumerate(columns)]
+        body += [middle] if at == len(grid.rows) else []
+        body.append(
+            " & ".join([_name(row, bool(fit.name_width)), *cells])
+            + (r" \\" if cells else r" \tabularnewline")
         )
-        if pair:
-            cells = [pair[0].format(cell) if cell != "--" else "" for cell in cells]
-            specs.append(r"@{\,}r")
-            headers[-1] = rf"\multicolumn{{2}}{{r}}{headers[-1]}"
-            spans[-1] += widest + 1
-            spreads.append(
-                f"{escape(columns[index - 1].header)} is given as {pair[1]}.".replace(
-                    "Median is", "Latency is"
-                ).replace("Mean is", "Latency is")
-            )
-        else:
-            lines = _header_lines(column, round(widest))
-            specs.append(
-                "l"
-                if is_text(grid.headings[index])
-                else _siunitx_spec(column.cells)
-                if siunitx and column.numeric
-                else "r"
-            )
-            headers.append(
-                "{" + _stack([escape(line) for line in lines], "l" if specs[-1] == "l" else "r") + "}"
-            )
-            spans.append(max(widest, *map(_span, lines)))
-        for line, cell in zip(body, cells, strict=True):
-            line.append(cell)
+    layout = "{@{}" + (f"p{{{fit.name_width}pt}}" if fit.name_width else "l") + "".join(head.specs) + "@{}}"
 
-    names = max([_span(grid.name_header), *(_span(row.label) + 1.6 * row.depth for row in rows)])
-    room = text_width - _COLUMN_GAP * len(spans)
-    size, digit = next((size for size in _SIZES if (names + sum(spans)) * size[1] <= room), _SIZES[-1])
-    if len(rows) > 38 and not long and size in ("", r"\small"):
-        size, digit = _SIZES[2]  # So that a full default table and its caption fit the page's height.
-    name_spec, shrink = "l", False
-    if (names + sum(spans)) * digit > room:
-        left = max(room / digit - sum(spans), _NARROWEST_NAME)
-        shrink = not long
-        if long:  # Pages cannot be scaled, so the names wrap.
-            size = size if left > _NARROWEST_NAME else r"\tiny"
-            name_spec = f"p{{{left * digit:.0f}pt}}"
-            for line in body:
-                line[0] = r"\raggedright " + re.sub(
-                    r"(?<=\w)\.(?!\d+em\})(?=\w)", r".\\allowbreak{}", line[0]
-                )
-
-    top, middle, bottom = (
-        (r"\hline",) * 3 if tablefmt in ("latex", "latex_raw") else (r"\toprule", r"\midrule", r"\bottomrule")
-    )
-    head = [top, " & ".join([escape(grid.name_header), *headers]) + r" \\", middle]
-    lines = [" & ".join(line) + (r" \tabularnewline" if len(line) == 1 else r" \\") for line in body]
-    if len(rows) > len(grid.rows):
-        lines.insert(len(grid.rows), middle)
-    layout = "{@{}" + name_spec + "".join(specs) + "@{}}"
-    floating = floating or caption is not None or label is not None
-    text = " ".join([escape(grid.caption), *spreads]) if caption is None else caption
-    title = [rf"\caption{{{text}}}" + (rf"\label{{{label}}}" if label else "")] if floating else []
-    setup = [size + rf"\setlength{{\tabcolsep}}{{{_COLUMN_GAP // 2}pt}}"]
-    if siunitx:
-        setup.append(r"\sisetup{mode=text, reset-text-series=false, group-digits=none, retain-explicit-plus}")
-
-    if long:
-        first = [title[0] + r" \\", *head, r"\endfirsthead"] if title else []
-        table = [
-            rf"\begin{{longtable}}{layout}",
-            *first,
-            *head,
-            r"\endhead",
-            bottom,
-            r"\endfoot",
-            *lines,
-            r"\end{longtable}",
-        ]
+    floating = floating or wide or caption is not None or label is not None
+    if caption is None:
+        caption = " ".join([escape(grid.caption), *(c.spread.sentence for c in columns if c.spread)])
     else:
-        table = [rf"\begin{{tabular}}{layout}", *head, *lines, bottom, r"\end{tabular}"]
-    if shrink:
+        caption = _as_caption(caption)
+    title = rf"\caption{{{caption}}}" + (rf"\label{{{label}}}" if label else "")
+    setup = [fit.size + rf"\setlength{{\tabcolsep}}{{{_GAP_PT // 2}pt}}", *([_SISETUP] if siunitx else [])]
+    if long:
+        first = [title + r" \\", *heading, r"\endfirsthead"] if floating else []
+        repeated = [*heading, r"\endhead", bottom, r"\endfoot"]
+        table = [rf"\begin{{longtable}}{layout}", *first, *repeated, *body, r"\end{longtable}"]
+    else:
+        table = [rf"\noindent\begin{{tabular}}{layout}", *heading, *body, bottom, r"\end{tabular}"]
+    if fit.shrunk:  # Without graphicx it still compiles, at its full width.
         table = [
-            r"\providecommand{\resizebox}[3]{#3}\resizebox{\linewidth}{!}{%",
+            r"\providecommand{\resizebox}[3]{#3}\noindent\resizebox{\linewidth}{!}{%",
             *table[:-1],
             table[-1] + "}",
         ]
     if floating and not long:
         kind = "table*" if wide else "table"
-        document = [rf"\begin{{{kind}}}[tbp]", r"\centering", *title, *setup, *table, rf"\end{{{kind}}}"]
+        document = [rf"\begin{{{kind}}}[tbp]", r"\centering\setlength{\belowcaptionskip}{4pt}", title, *setup, *table, rf"\end{{{kind}}}"]
     else:
-        document = [r"\begingroup", *setup, *([] if long else [r"\noindent"]), *table, r"\endgroup"]
-    packages = {"booktabs": top != r"\hline", "longtable": long, "siunitx": siunitx, "graphicx": shrink}
+        document = [r"\begingroup", *setup, *table, r"\endgroup"]
+
+    packages = {"booktabs": booktabs, "longtable": long, "siunitx": siunitx, "graphicx": fit.shrunk}
     needed = ", ".join(name for name, used in packages.items() if used)
     comments = [rf"Needs \usepackage{{{needed}}}" if needed else "Needs no package", *grid.footer]
     return "\n".join(
-        [
-            *(
-                f"% {comment}".encode("ascii", "backslashreplace").decode()
-                for comment in map(printable, comments)
-            ),
-            *document,
-        ]
+        [*(f"% {printable(c).encode('ascii', 'backslashreplace').decode()}" for c in comments), *document]
     )
+
+
+def _as_caption(caption: str) -> str:
+    """A caption is text. One that holds a command or mathematics is LaTeX, and stays as it was written."""
+    return caption if re.search(r"\\[a-zA-Z%&#_]|\$[^$\s][^$]*(?<!\s)\$", caption) else escape(caption)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from rich import box
@@ -15,8 +16,9 @@ from graphprof.views.grid import Grid, Row
 
 _BOXES = {"simple": box.SIMPLE_HEAD, "rounded": box.ROUNDED, "ascii": box.ASCII, "none": None}
 _BAR_WIDTH = 6
+_TYPE = re.compile(r" \(\w+( x\d+)?\)$")
 _EIGHTHS = " \u258f\u258e\u258d\u258c\u258b\u258a\u2589"
-_NAME_WIDTH = 26  # Names give way down to this, before a column is dropped.
+_NAME_WIDTH = 20  # Names give way down to this, before a column is dropped.
 
 
 def _guides(rows: Sequence[Row], ascii_only: bool) -> list[str]:
@@ -39,7 +41,10 @@ def _bar(share: float | None, ascii_only: bool) -> str:
 def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
     style, rows = grid.style, [*grid.rows, *grid.shown_totals]
     accent = "" if style.color == "none" else style.color
-    cells = [list(map(printable, line)) for line in format_rows(grid, rows)]
+    cells = [
+        [printable(cell if is_text(h) else cell.replace(" ", "")) for cell, h in zip(line, grid.headings, strict=True)]
+        for line in format_rows(grid, rows)
+    ]
     headers = [printable(header_of(heading, grid)) for heading in grid.headings]
     widths = {
         index: max(map(cell_len, [*header.split(), *(line[index] for line in cells)]), default=0)
@@ -70,6 +75,10 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
         index = max(widths, key=lambda index: (is_text(grid.headings[index]), index))
         dropped.append(headers[index])
         del widths[index]
+
+    for name in names:  # The type goes before the name itself is cut.
+        if name.cell_len > room():
+            name.plain = _TYPE.sub(lambda match: match[1] or "", name.plain)
 
     padding = (0, 1) if framed else (0, 0, 0, 2 if style.box == "none" else 1)
     table = Table(

@@ -9,10 +9,28 @@ from graphprof.views.folding import combine
 
 _SLIGHT = 0.01
 _HEAVY = 0.25
+_NEARLY_ALL = 0.9
+
+
+def _skip_wrappers(tops: list[Entry]) -> None:
+    """Below the stages, an entry that passes nearly all its cost to one child gives that child its place."""
+    pending = [stage for top in tops for stage in top.children]
+    for parent in pending:
+        for index, entry in enumerate(parent.children):
+            while entry.children and entry.repeats == 1:
+                heir = max(entry.children, key=lambda child: child.weight)
+                others = sum(child.weight for child in entry.children) - heir.weight
+                if heir.weight <= _NEARLY_ALL * max(entry.weight, heir.weight + others):
+                    break
+                if heir.stem:
+                    heir.stem, heir.label = entry.stem, f"{entry.label}.{heir.label}"
+                entry = parent.children[index] = heir
+        pending += parent.children
 
 
 def trim(tops: list[Entry], max_rows: int, flat: bool) -> list[Entry]:
     """Show roots first, then their children, then the costliest of the rest. Siblings left over share one row."""
+    _skip_wrappers(tops)
     above = Entry("", [], [])
     above.children = tops
     shown: set[Entry] = set()

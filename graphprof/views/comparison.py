@@ -155,7 +155,8 @@ def variants_grid(
         Row(n, n, values, best=frozenset(marks))
         for n, values, marks in zip(records, table, best, strict=True)
     ]
-    sentences = [f"Ratios are against {baseline}.", *_conditions(variants)]
+    ratios = any(heading.unit == "x" for heading, _ in chosen)
+    sentences = [*([f"Ratios are against {baseline}."] if ratios else []), *_conditions(variants)]
     noisy = [name for name, variant in variants.items() if variant.totals.noisy]
     notes = [*sentences, *([f"Noisy timings: {', '.join(noisy)}."] if noisy else [])]
     caption = " ".join([f"Comparison of {', '.join(variants)}; the best is in bold.", *sentences])

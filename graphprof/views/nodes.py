@@ -12,6 +12,7 @@ from graphprof.views import budget, entries, folding
 from graphprof.views.columns import METRIC_HEADINGS, Cells, Where, matcher, sorter
 from graphprof.views.entries import NODE, OP, REST, Entry
 
+MAX_ROWS = 48
 # These describe one call or one node, and say nothing of a mixed bag.
 _UNMIXABLE = dict.fromkeys(
     ("mean_s", "std_s", "p50_s", "p95_s", "p99_s", "iqr_s", "throughput", "first_item_s", "type", "details")
@@ -65,7 +66,7 @@ def select(
     if max_rows is not None and folded > max_rows:
         tops = budget.trim(tops, max_rows, flat)
     elif extras and not flat and folded == kept and where is None and analysis.metered:
-        entries.add_ops(analysis, tops, (max_rows or len(analysis.own) * 1000) - kept, depth)
+        entries.add_ops(analysis, tops, (max_rows or MAX_ROWS) - kept, depth)
 
     shown = entries.walk(tops)
     owners, nets = _assign(analysis, shown)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.recording import NO_PARENT
-from graphprof.views.entries import NODE, REST
+from graphprof.views.entries import REST
 from graphprof.views.nodes import Line, cells_of, label_of
 from graphprof.views.tables import Request
 from graphprof.views.units import human, percent
@@ -89,8 +89,6 @@ def _box(line: Line, net: float, heat: float) -> Box:
     entry = line.entry
     cells = cells_of(entry.name, line.share)
     figures = [f"net {percent(100 * net)}%"]
-    if entry.kind == NODE and cells.p50_s is not None:
-        figures.append(human(cells.p50_s, "s"))
     if cells.macs:
         figures.append(human(cells.macs, "amount") + ("MACs" if cells.macs >= 999.5 else " MACs"))
     fill = "#" + "".join(

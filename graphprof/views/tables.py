@@ -13,10 +13,10 @@ from graphprof.views.columns import METRIC_HEADINGS, Cells, Choice, Where, choos
 from graphprof.views.entries import NODE
 from graphprof.views.grid import Grid, Heading, Row
 from graphprof.views.listings import LISTINGS, Listing, Record, add_up
+from graphprof.views.nodes import MAX_ROWS
 from graphprof.views.style import Style
 
 VIEWS = ("tree", "flat", *LISTINGS)
-MAX_ROWS = 48
 
 
 class Request(NamedTuple):

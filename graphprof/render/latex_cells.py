@@ -1,0 +1,144 @@
+"""LaTeX's cells: escaped text, and numbers with one scale and one precision for each column."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from graphprof.render.cells import Numbers, format_rows, given_decimals, header_of, is_text, printable
+from graphprof.views import units
+from graphprof.views.grid import Grid, Row
+
+_ESCAPES = {
+    **{char: "\\" + char for char in "#$%&_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}"},
+    **{
+        "'": r"\textquotesingle{}",
+        "\xb5": r"\ensuremath{\mu}",
+        "\xb1": r"\ensuremath{\pm}",
+        "\xdf": r"\ss{}",
+    },
+    **{"\xd7": r"\ensuremath{\times}", "\xf8": r"\o{}", "\xe6": r"\ae{}", "\u2013": "--", "\u2014": "---"},
+}
+_COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
+_ACCENTS = dict(zip(_COMBINING, "`'^~=u.\"rHvc", strict=True))
+_LATIN_TWINS = "\u0391\u0392\u0395\u0396\u0397\u0399\u039a\u039c\u039d\u039f\u03a1\u03a4\u03a7\u03bf"
+_ESCAPES.update(zip(_LATIN_TWINS, "ABEZHIKMNOPTXo", strict=True))
+
+
+class Spread(NamedTuple):
+    """How a spread is set beside its centre, in one column."""
+
+    template: str
+    sentence: str
+
+
+_SPREADS = {
+    ("p50_s", "iqr_s"): Spread("({})", "Latency is the median, with the IQR in brackets."),
+    ("mean_s", "std_s"): Spread(r"$\pm$\,{}", r"Latency is the mean $\pm$ sd."),
+}
+
+
+class Column(NamedTuple):
+    header: str
+    unit: str
+    cells: list[str]  # Not yet escaped.
+    numeric: bool
+    spread: Spread | None
+
+
+def _character(char: str) -> str:
+    if char in _ESCAPES or char.isascii():
+        return _ESCAPES.get(char, char)
+    parts = unicodedata.normalize("NFD", char)
+    if parts[0].isascii() and parts[1:] in _ACCENTS:
+        return f"\\{_ACCENTS[parts[1]]}{{{parts[0]}}}"
+    if "\u0391" <= char <= "\u03a9" or "\u03b1" <= char <= "\u03c9":
+        name = unicodedata.name(char).split("LETTER ")[1].lower()
+        name = name.replace("lamda", "lambda").replace("final ", "var")
+        return f"\\ensuremath{{\\{name.capitalize() if char.isupper() else name}}}"
+    return f"[U+{ord(char):04X}]"  # pdflatex has no glyph for it without further fonts.
+
+
+def escape(text: str) -> str:
+    parts = re.split("(?<=-)(?=-)", printable(text))  # Two hyphens would join into a dash.
+    escaped = "{}".join("".join(map(_character, part)) for part in parts)
+    return re.sub(r"^\s*[\[*]", r"{}\g<0>", escaped)  # After a line break these would be read as its options.
+
+
+class _Scale(NamedTuple):
+    factor: float = 1.0
+    name: str = ""
+    decimals: int = 0
+
+
+def _scale(sizes: list[Any], unit: str, digits: int) -> _Scale:
+    """The largest value gets `digits`, and the smallest one more decimal if it needs it."""
+    if unit == "x":
+        return _Scale(1.0, "\xd7", 2)
+    largest, smallest = max(sizes), min(filter(None, sizes))
+    factor, name = 1.0, ""
+    if unit in units.SCALES:
+        # 1,960 M and 107 M read better than 1.96 G and 0.11 G.
+        factor, name = units.scale_for(largest / 10 if smallest < largest / 10 else largest, unit)
+    decimals = units.decimals_for(largest / factor, digits)
+    decimals += largest / factor < 1000 and units.decimals_for(smallest / factor, digits) > decimals
+    if factor == 1 and all(type(size) is int for size in sizes):
+        decimals = 0
+    return _Scale(factor, "1/s" if name == "/s" else name.replace("us", "\xb5s"), decimals)
+
+
+def _fixed(value: Any, decimals: int) -> str:
+    """A value too small for the column's precision does not pass for zero."""
+    step = 10.0**-decimals
+    return f"<{step:.{decimals}f}" if 0 < value < step / 2 else f"{value:,.{decimals}f}"
+
+
+def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column]:
+    formatted = format_rows(grid, rows, numbers)
+    columns = []
+    scale = None
+    for index, heading in enumerate(grid.headings):
+        values = [row.values[index] for row in rows]
+        cells = [line[index] for line in formatted]
+        sizes = [abs(value) for value in values if type(value) in (int, float) and math.isfinite(value)]
+        numeric = not is_text(heading) and len(sizes) == sum(value is not None for value in values)
+        spread = _SPREADS.get((grid.headings[index - 1].id, heading.id)) if index else None
+        settled = heading.unit in ("%", "change") or (
+            heading.unit == "number" and given_decimals(values) is not None
+        )
+        if not spread:
+            scalable = grid.style.units == "human" and numeric and any(sizes) and not settled
+            scale = _scale(sizes, heading.unit, grid.style.digits) if scalable else None
+        if scale:
+            scaled = [None if value is None else value / scale.factor for value in values]
+            cells = [numbers.forced(value, index) or _fixed(value, scale.decimals) for value in scaled]
+        columns.append(Column(header_of(heading, grid), scale.name if scale else "", cells, numeric, spread))
+    return columns
+
+
+def typeset(text: str, column: Column, best: bool, siunitx: bool) -> str:
+    siunitx = siunitx and column.numeric and not column.spread
+    if not column.numeric or not text[-1:].isdigit():
+        text = "" if column.spread else "--" if text == units.MISSING else escape(text)
+        return f"{{{text}}}" if siunitx else text
+    below = text.replace("<", "$<$")
+    if column.spread:
+        return column.spread.template.format(below)
+    if siunitx and below != text:
+        return f"{{{below}}}"
+    if siunitx:
+        return (r"\bfseries " if best else "") + text.replace(",", "")
+    text = re.sub("^[+-]", r"$\g<0>$", below)
+    return rf"\textbf{{{text}}}" if best else text
+
+
+def siunitx_spec(column: Column) -> str:
+    parts = [cell.replace(",", "").partition(".") for cell in column.cells if cell[-1:].isdigit()]
+    sign = "+" if any(whole[0] in "+-" for whole, _, _ in parts) else ""
+    whole, fraction = (max((len(part[side].lstrip("+-<")) for part in parts), default=1) for side in (0, 2))
+    return f"S[table-format={sign}{whole}.{fraction}]"
