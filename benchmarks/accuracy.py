@@ -1,6 +1,6 @@
 """Check graphprof's MACs against the figures that torchvision publishes, and against other counters.
 
-Run `python benchmarks/accuracy.py`; `--no-peers` runs the torchvision sweep alone. Nothing is downloaded.
+Nothing is downloaded.
 """
 
 from __future__ import annotations
@@ -8,8 +8,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import io
-import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,24 +15,17 @@ import torch
 from tabulate import tabulate
 from torchvision import models
 
-from graphprof.meters.dispatch import watch_ops
+import graphprof
 
 FRAMES = 16  # The clip length at which torchvision's video figures hold.
 WELL_KNOWN = ("alexnet", "resnet50", "mobilenet_v2", "convnext_tiny", "swin_t", "vit_b_16")
 
 
 def graphprof_macs(model: torch.nn.Module, x: torch.Tensor) -> int:
-    macs = []
-
-    def on_op(op: Any, *call: Any) -> None:
-        cost = (0, 0) if op.is_free else op.rule and op.rule(*call)
-        if cost is None:
-            raise RuntimeError(f"{op.name} has no rule")
-        macs.append(cost[0])
-
-    with torch.no_grad(), watch_ops(on_op):
-        model(x)
-    return sum(macs)
+    totals = graphprof.summary(model, x).totals
+    if totals.unknown_ops:
+        raise RuntimeError(f"no rule for {totals.unknown_ops}")
+    return totals.macs
 
 
 def flop_counter_macs(model: torch.nn.Module, x: torch.Tensor) -> int:
@@ -124,13 +115,6 @@ def compare_peers() -> None:
     print("\n" + tabulate(columns, "keys", "github", ".3f"))
 
 
-def main(peers: bool = True) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        sweep()
-        if peers:
-            compare_peers()
-
-
-if __name__ == "__main__":
-    main(peers="--no-peers" not in sys.argv)
+def accuracy() -> None:
+    sweep()
+    compare_peers()

@@ -230,7 +230,9 @@ def test_chromium_reads_the_trace(browser, parallel, tmp_path):
         return [...process.threads.values()].map(thread => thread.entries.map(e => [e.name, e.ts, e.dur]));
     }"""
     text = (tmp_path / "run.trace.json").read_text()
-    tracks = browser("devtools://devtools/bundled/devtools_app.html", lambda page: page.evaluate(script, text))
+    tracks = browser(
+        "devtools://devtools/bundled/devtools_app.html", lambda page: page.evaluate(script, text)
+    )
     spans = [["Sleeper", 0, 6e5], ["inner", 2e5, 2e5], ["quick", 1e5, 3e5], ["slow", 1e5, 5e5]]
     assert sorted(tracks) == [[span] for span in spans]
 

@@ -55,6 +55,8 @@ def format_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None)
             texts = [units.MISSING if value is None else f"{value:,.{given}f}" for value in values]
         elif grid.style.units == "human":
             texts = [units.human(value, unit, digits) for value in values]
+            if heading.id == "output_shape":  # The first output is the one that matters.
+                texts = [text.partition("], ")[0] + "], ..." if "], " in text else text for text in texts]
         elif unit == "s":
             decimals = seconds_decimals(values)
             texts = [

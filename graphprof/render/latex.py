@@ -135,7 +135,14 @@ def latex(
         ]
     if floating and not long:
         kind = "table*" if wide else "table"
-        document = [rf"\begin{{{kind}}}[tbp]", r"\centering\setlength{\belowcaptionskip}{4pt}", title, *setup, *table, rf"\end{{{kind}}}"]
+        document = [
+            rf"\begin{{{kind}}}[tbp]",
+            r"\centering\setlength{\belowcaptionskip}{4pt}",
+            title,
+            *setup,
+            *table,
+            rf"\end{{{kind}}}",
+        ]
     else:
         document = [r"\begingroup", *setup, *table, r"\endgroup"]
 

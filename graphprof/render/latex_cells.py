@@ -86,7 +86,9 @@ def _scale(sizes: list[Any], unit: str, digits: int) -> _Scale:
         # 1,960 M and 107 M read better than 1.96 G and 0.11 G.
         factor, name = units.scale_for(largest / 10 if smallest < largest / 10 else largest, unit)
     decimals = units.decimals_for(largest / factor, digits)
-    decimals += largest / factor < 1000 and units.decimals_for(smallest / factor, digits) > decimals
+    decimals += (
+        largest / factor < 1000 and units.decimals_for(smallest / factor, digits - bool(decimals)) > decimals
+    )
     if factor == 1 and all(type(size) is int for size in sizes):
         decimals = 0
     return _Scale(factor, "1/s" if name == "/s" else name.replace("us", "\xb5s"), decimals)

@@ -42,7 +42,10 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
     style, rows = grid.style, [*grid.rows, *grid.shown_totals]
     accent = "" if style.color == "none" else style.color
     cells = [
-        [printable(cell if is_text(h) else cell.replace(" ", "")) for cell, h in zip(line, grid.headings, strict=True)]
+        [
+            printable(cell if is_text(h) else cell.replace(" ", ""))
+            for cell, h in zip(line, grid.headings, strict=True)
+        ]
         for line in format_rows(grid, rows)
     ]
     headers = [printable(header_of(heading, grid)) for heading in grid.headings]
@@ -76,9 +79,12 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
         dropped.append(headers[index])
         del widths[index]
 
-    for name in names:  # The type goes before the name itself is cut.
+    for name, row in zip(names, rows, strict=True):  # The type goes first, then the start of a dotted name.
         if name.cell_len > room():
             name.plain = _TYPE.sub(lambda match: match[1] or "", name.plain)
+        guide, label = name.plain[: 2 * row.depth], name.plain[2 * row.depth :]
+        if name.cell_len > room() > len(guide) + 6 and "." in label:
+            name.plain = guide + ("~" if options.ascii_only else "\u2026") + label[len(guide) + 1 - room() :]
 
     padding = (0, 1) if framed else (0, 0, 0, 2 if style.box == "none" else 1)
     table = Table(

@@ -1,0 +1,158 @@
+"""Real models: the slowdown of timing them, and how long a summary or a latency profile takes."""
+
+import contextlib
+import copy
+import functools
+import io
+import statistics
+
+import torch
+import torchvision
+import transformers
+from timing import added, in_a_new_process, seconds, show
+
+import graphprof
+
+
+def narrow_gpt2():
+    config = transformers.GPT2Config(
+        n_layer=24, n_embd=128, n_head=4, vocab_size=1000, use_cache=False, bos_token_id=0, eos_token_id=0
+    )
+    return transformers.GPT2LMHeadModel(config).eval(), torch.randint(1000, (1, 32))
+
+
+def vision(name):
+    return lambda: (torchvision.models.get_model(name).eval(), torch.randn(1, 3, 224, 224))
+
+
+MODELS = {"mobilenet_v3_small": vision("mobilenet_v3_small"), "narrow GPT-2": narrow_gpt2}
+
+
+def while_attached(attach, model, x, runs):
+    with attach():
+        model(x)
+        return seconds(lambda: [model(x) for _ in range(runs)])
+
+
+@torch.no_grad()
+def slowdown():
+    rows = []
+    for name, make in MODELS.items():
+        model, x = make()
+        contenders = {
+            "plain": contextlib.nullcontext,
+            "graphprof": functools.partial(graphprof.Profiler, model),
+        }
+        base, extras = added(contenders, 60, functools.partial(while_attached, model=model, x=x, runs=10))
+        rows.append((name, f"{base * 100:.1f}", f"{extras['graphprof'] / base:.1%}"))
+    show(rows, ["every module timed", "plain ms", "slowdown"])
+
+
+def with_flop_counter(model, x):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    return counter.get_table()
+
+
+def with_torchinfo(model, x):
+    import torchinfo
+
+    return str(torchinfo.summary(model, input_data=x, verbose=0))
+
+
+@torch.no_grad()
+def torchlens_seconds(name):
+    import torchlens
+
+    torch.set_num_threads(1)
+    model, x = MODELS[name]()
+    plain = min(seconds(lambda: model(x)) for _ in range(5))
+    return min(seconds(lambda: str(torchlens.summary(model, x))) for _ in range(2)) - plain
+
+
+@torch.no_grad()
+def summary():
+    rows = []
+    untuned = {name: vision(name) for name in ("efficientnet_b0", "densenet121")}
+    untuned["3 linear layers"] = lambda: (
+        torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3))),
+        torch.ones(1, 8),
+    )
+    for name, make in {**MODELS, **untuned}.items():
+        model, x = make()
+        contenders = {
+            "plain": functools.partial(model, x),
+            "graphprof": lambda model=model, x=x: str(graphprof.summary(model, x)),
+            "FlopCounterMode": functools.partial(with_flop_counter, model, x),
+            "torchinfo": functools.partial(with_torchinfo, model, x),
+        }
+        ours, *peers = added(contenders, 31)[1].values()
+        # torchlens leaves torch's functions wrapped, so it gets a process of its own.
+        lens = name in MODELS and in_a_new_process(
+            f"import models; print(models.torchlens_seconds({name!r}))"
+        )
+        times = [f"{time * 1e3:,.1f}" if time else "-" for time in (ours, *peers, lens)]
+        rows.append((name, *times, f"{min(peers) / ours:.2f}"))
+    show(
+        rows,
+        [
+            "ms over one forward",
+            "graphprof",
+            "FlopCounterMode",
+            "torchinfo",
+            "torchlens",
+            "best peer over graphprof",
+        ],
+    )
+
+
+def latency():
+    from torchmeter import Meter
+
+    model, x = MODELS["mobilenet_v3_small"]()
+
+    def with_torchmeter():
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            meter = Meter(copy.deepcopy(model), device="cpu")
+            meter(x)
+            meter.ittp_warmup, meter.ittp_benchmark_time = 50, 100
+            return meter.ittp
+
+    works = [lambda: str(graphprof.profile(model, x, warmup=50, repeats=100)), with_torchmeter]
+    works.append(torch.no_grad()(lambda: [model(x) for _ in range(150)]))
+    ours, theirs, floor = map(
+        statistics.median, zip(*([seconds(work) for work in works] for _ in range(5)), strict=True)
+    )
+    row = [f"{value:.2f}" for value in (ours, theirs, floor, theirs / ours)]
+    show([row], ["graphprof s", "torchmeter s", "150 plain forwards s", "torchmeter over graphprof"])
+
+
+@torch.no_grad()
+def on_gpu():
+    if not torch.cuda.is_available():
+        print("No CUDA device.")
+        return
+    rows = []
+    for name, make in MODELS.items():
+        model, x = (part.cuda() for part in make())
+
+        def run(model=model, x=x):
+            for _ in range(50):
+                model(x)
+            torch.cuda.synchronize()
+
+        def ours(model=model, run=run):
+            with graphprof.Profiler(model) as profiler:
+                run()
+            profiler.summary()
+
+        def theirs(run=run):
+            with torch.profiler.profile() as profiler:
+                run()
+            profiler.key_averages()
+
+        base, extras = added({"plain": run, "graphprof": ours, "torch.profiler": theirs}, 5)
+        rows.append((name, f"{base * 20:.2f}", *(f"{extra / base:.0%}" for extra in extras.values())))
+    show(rows, [torch.cuda.get_device_name(), "plain ms", "graphprof", "torch.profiler"])

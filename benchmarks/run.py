@@ -1,0 +1,38 @@
+"""Run graphprof beside its peers and print the ratios: `python benchmarks/run.py [part ...]`.
+
+Needs the `bench` extra and an otherwise idle machine. Nothing is downloaded.
+"""
+
+import sys
+import warnings
+
+import accuracy
+import calls
+import models
+import scale
+import torch
+
+# Accuracy comes last: it runs torchlens, which leaves torch's functions wrapped.
+PARTS = {
+    "calls": calls.per_call,
+    "kinds": calls.other_kinds,
+    "traffic": calls.traffic,
+    "what-if": calls.what_if,
+    "slowdown": models.slowdown,
+    "summary": models.summary,
+    "latency": models.latency,
+    "gpu": models.on_gpu,
+    "scale": scale.operations,
+    "commands": scale.commands,
+    "accuracy": accuracy.accuracy,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"unknown part {unknown.pop()!r}; choose from: {', '.join(PARTS)}")
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for name, part in PARTS.items():
+        if name in sys.argv[1:] or not sys.argv[1:]:
+            print(f"\n## {name}\n", flush=True)
+            part()
