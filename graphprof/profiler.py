@@ -17,7 +17,7 @@ from graphprof.capture.devices import DeviceChoice
 from graphprof.capture.discovery import Found, discover
 from graphprof.capture.paths import Site
 from graphprof.capture.recorder import Recorder
-from graphprof.capture.wrappers import Section, wrap
+from graphprof.capture.wrappers import Section, Wrapping
 from graphprof.core.errors import check_choice, check_count
 from graphprof.core.recording import NO_PARENT, Metering, Path, Recording, Timing
 from graphprof.report import Report
@@ -101,14 +101,15 @@ class Profiler:
         self._recorder.active = True
 
     def _patch(self, first: int) -> None:
+        wrap = Wrapping(self._recorder).wrap
         # Stages go on first, so that a method which is both runs its stage inside its model's call.
         for is_model in (False, True):
             for index, found in enumerate(self._found.nodes[first:], first):
                 for holder, attribute, method in (
                     found.entries if (found.model is not None) == is_model else ()
                 ):
-                    site = Site(index, method, is_model)
-                    if undo := patching.patch(holder, attribute, partial(wrap, self._recorder, site)):
+                    site = Site(index, method, is_model, method == "forward")
+                    if undo := patching.patch(holder, attribute, partial(wrap, site)):
                         self._undo.append(undo)
 
     def _adopt(self, model: Any, name: str | None) -> None:
@@ -202,7 +203,10 @@ class Profiler:
 
     def report(self) -> Report:
         """Everything recorded so far. Runs still in flight on other threads or tasks are left for later."""
-        timings, timeline = self._recorder.settle().read()
+        return self._report(with_timeline=True)
+
+    def _report(self, with_timeline: bool) -> Report:
+        timings, timeline = self._recorder.settle().read(with_timeline)
         meter = next(iter(self._meters), None)
         with self._recorder.lock:
             keys, meterings = self._recorder.table.keys[:], dict(meter.meterings) if meter else {}
@@ -250,7 +254,7 @@ class Profiler:
 
         `depth`, `where` and `max_rows` choose rows. `tablefmt`, `floatfmt` and the rest go to tabulate.
         """
-        return self.report().summary(print_table, **options)
+        return self._report(with_timeline=False).summary(print_table, **options)
 
 
 def _release(recorder: Recorder, undo: list[patching.Undo]) -> None:
@@ -271,8 +275,8 @@ def _probes(nodes: list[Found]) -> list[Any]:
 def _overhead_ns() -> int:
     """What recording one call costs here: the best of a few batches of empty calls."""
     recorder = Recorder(2, time.perf_counter_ns, lambda: None, False, 0)
-    recorder.active = True
-    empty = wrap(recorder, Site(1, "call", True), lambda: None)
+    recorder.active, wrap = True, Wrapping(recorder).wrap
+    empty = wrap(Site(1, "forward", True, True), lambda: None)
 
     def batch() -> int:
         start = time.perf_counter_ns()
@@ -280,5 +284,5 @@ def _overhead_ns() -> int:
             empty()
         return (time.perf_counter_ns() - start) // 100
 
-    timed_batch = wrap(recorder, Site(0, "call", True), batch)
+    timed_batch = wrap(Site(0, "call", True), batch)
     return min(Context().run(timed_batch) for _ in range(4))

@@ -17,7 +17,7 @@ import torch
 
 from graphprof.capture.kinds import Kind
 from graphprof.capture.patching import Undo, patch_every_instance
-from graphprof.capture.wrappers import in_globals_of
+from graphprof.capture.wrappers import disguise
 from graphprof.profiler import Profiler
 from graphprof.report import Report
 
@@ -72,7 +72,7 @@ class _Catcher:
                 return original(model, *args, **kwargs)
             return first_call(model, name, args, kwargs)
 
-        return functools.update_wrapper(in_globals_of(original, tripwire), original)
+        return disguise(tripwire, original)
 
     def _is_new(self, model: Any) -> bool:
         profiler = self.profiler

@@ -1,13 +1,12 @@
 """The raw log of calls in flight.
 
-A lane is a sequence of perfectly nested calls on one thread, logged as packed records when they end. Work that
-may overlap (a thread, a coroutine, a section) opens a lane of its own. A run is a root call with all its lanes,
-and hands them over in windows: one at its end, and more if it is very long or some task outlives it.
+A lane is a sequence of perfectly nested calls, each logged as it ends. Work that may overlap its siblings
+(a thread, a task, a section) opens a lane of its own. A run is a root call with all its lanes. It hands
+them over in windows: one at its end, and more if it is very long or some task outlives it.
 """
 
 from __future__ import annotations
 
-import struct
 import sys
 import threading
 import time
@@ -21,33 +20,44 @@ if TYPE_CHECKING:
     from graphprof.capture.devices import EventClock
 
 Clock = Callable[[], int]
-# Where a context stands: its place, its lane (or meter), when the call began, and the call below it in the lane.
+# A running call: its place, its lane (or meter), when it began, and the call below it in the lane.
 Frame = tuple[Place, Any, int, Any]
+# Where a lane runs: a name, an identity, and for a pool's job the pool, its size and when the job was queued.
+Track = tuple[str, int, int, int, int]
 
-RECORD = struct.Struct("qqq")  # Path and flags, start, end.
+RECORD = 3  # Numbers in the log for each call: path and flags, start, end.
 FAILED, PARTIAL, RESUMED, OPEN = 1, 2, 4, 8
-WINDOW_BYTES = 100_000 * RECORD.size
-LANE_BYTES = 8 * RECORD.size  # What a lane weighs besides its records, when a window's size is judged.
+WINDOW_SIZE = 60_000 * RECORD
+LANE_SIZE = 3 * RECORD  # What a lane weighs besides its records.
 
-serials = count()
-job = threading.local()  # `.serial` tells apart the pieces of work that one pool thread takes on.
+serials = count(1)
+
+
+class _Job(threading.local):
+    """The work that this thread has taken on for another: a serial, then the rest of a `Track`."""
+
+    current: tuple[int, int, int, dict[Any, int]] | None = None
+
+
+job = _Job()
+
+
+def current_track(recorder: Any) -> Track:
+    asyncio = sys.modules.get("asyncio")
+    if asyncio and (loop := asyncio._get_running_loop()) and (task := asyncio.current_task(loop)):
+        return task.get_name(), id(task), 0, 0, 0
+    if job.current is None:
+        return threading.current_thread().name, threading.get_ident(), 0, 0, 0
+    serial, pool, workers, queued = job.current
+    if recorder not in queued:
+        return threading.current_thread().name, serial, 0, 0, 0
+    return threading.current_thread().name, serial, pool, workers, queued[recorder]
 
 
 class Stream:
     """A call that runs in several parts, such as a generator."""
 
-    __slots__ = (
-        "caller",
-        "ended",
-        "folded",
-        "metered",
-        "ns",
-        "parts",
-        "path",
-        "sections",
-        "shapes",
-        "yielded",
-    )
+    __slots__ = ("caller", "ended", "folded", "metered", "ns", "parts", "path", "shapes", "yielded")
 
     def __init__(self) -> None:
         self.parts = self.folded = self.ns = self.path = 0
@@ -55,21 +65,22 @@ class Stream:
         self.shapes = ""
         self.metered: Any = None  # The metered run that it is the root of.
         self.caller: Frame | None = None
-        self.sections: tuple[Any, ...] = ()
 
 
 class Lane:
-    __slots__ = ("clock", "host", "log", "run", "serial", "thread", "top", "track")
+    """`top` is the innermost call. `anchor` is the innermost one that has told the context of itself."""
 
-    def __init__(self, run: Run, caller: Frame | None) -> None:
-        self.run = run
+    __slots__ = ("anchor", "clock", "host", "log", "run", "serial", "thread", "top", "track")
+
+    def __init__(self, run: Run, caller: Frame | None, track: Track) -> None:
+        self.run, self.track = run, track
         self.clock = run.clock
-        self.log = bytearray()
-        self.top: Frame | None = None
+        self.log: list[int] = []
+        self.top: Any = None
+        self.anchor: Frame | None = None
         self.thread = threading.get_ident()
         self.serial = next(serials)
         self.host = caller and (caller[1].serial, caller[0].path, caller[2])
-        self.track = _track()
 
     def is_open(self, frame: Frame) -> bool:
         running = self.top
@@ -78,29 +89,25 @@ class Lane:
         return running is not None
 
 
-def _track() -> tuple[str, int]:
-    asyncio = sys.modules.get("asyncio")
-    if asyncio and (loop := asyncio._get_running_loop()) and (task := asyncio.current_task(loop)):
-        return task.get_name(), id(task)
-    return threading.current_thread().name, job.__dict__.get("serial", -threading.get_ident())
-
-
 class Window:
-    """Some of a run's lanes, from `floor` until `cut`. In each chunk the last record holds all the others."""
+    """The records of some lanes, one lane after another. In each, the last record holds all the others."""
 
-    __slots__ = ("chunks", "cut", "floor", "parts", "run", "size", "times", "whole")
+    __slots__ = ("cut", "floor", "lanes", "log", "parts", "run", "times", "whole")
+    run: Run  # Set on handing over, so that a finished run is freed at once and not by the collector.
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.chunks: list[tuple[Lane, bytes | bytearray]] = []
+    def __init__(self, floor: int | None) -> None:
+        self.floor = floor  # It covers the time from `floor` to `cut`; None is the run's own start or end.
+        self.cut: int | None = None
+        self.log: list[int] = []
+        self.lanes: list[tuple[int, int, Any, Track]] = []  # Where its log ends, serial, host and track.
         self.parts: list[
             tuple[Stream, int, int, bool]
-        ] = []  # Lane serial, record, whether the first item came.
-        self.floor: int | None = None
-        self.cut: int | None = None
-        self.size = 0
+        ] = []  # Lane, record, and whether it gave the first item.
         self.whole = False
-        self.times: dict[int, int] | None = None  # Device time for each host time, once read.
+        self.times: dict[int, int] | None = None  # The device's time for each of the host's, once read.
+
+    def size(self) -> int:
+        return len(self.log) + LANE_SIZE * len(self.lanes)
 
 
 class Run:
@@ -111,28 +118,39 @@ class Run:
         self.events = events
         self.clock: Clock = events or clock
         self.open: dict[int, Lane] = {}
-        self.window = Window(self)
+        self.window = Window(None)
         self.ended = False
         self.started_ns = time.time_ns()
         self.last_cut: int | None = None
-        self.pauses: list[tuple[int, int]] = []
+        self.pauses: tuple[tuple[int, int], ...] = ()
 
-    def take_window(self) -> Window:
-        """Hand over all that is logged, with the calls still running logged as open up to now."""
-        window, self.window = self.window, Window(self)
-        window.whole = self.ended and window.floor is None
+    def close(self, lane: Lane) -> None:
+        window, size = self.window, len(self.window.log) + len(lane.log)
+        # Python switches threads and raises interrupts only at calls and loops, and there is none below.
+        if lane.serial in self.open:
+            del self.open[lane.serial]
+            if lane.log:
+                if window.log:
+                    window.log += lane.log
+                else:
+                    window.log = lane.log
+                window.lanes += [(size, lane.serial, lane.host, lane.track)]
+                lane.log = []
+
+    def hand_over(self) -> None:
+        """Give the books all that is logged, with the calls still running logged as open up to now."""
+        window, self.window = self.window, Window(0)
+        window.run, window.whole = self, self.ended and window.floor is None
         if self.open or not self.ended:
-            # No call stands between reading `top` and `log`, so no other thread can change one alone.
             states = [(lane, lane.top, lane.log[:]) for lane in list(self.open.values())]
             window.cut = self.window.floor = self.clock()
-            for lane, frame, data in states:
-                del lane.log[: len(data)]
+            for lane, frame, log in states:
+                del lane.log[: len(log)]
                 while frame is not None:
-                    data += RECORD.pack(frame[0].slot | OPEN | PARTIAL | RESUMED, frame[2], window.cut)
+                    log += (frame[0].slot | OPEN | PARTIAL | RESUMED, frame[2], window.cut)
                     frame = frame[3]
-                if data:
-                    window.chunks.append((lane, data))
-                    window.size += len(data)
-        else:
-            self.window.floor = window.floor or 0
-        return window
+                if log:
+                    window.log += log
+                    window.lanes.append((len(window.log), lane.serial, lane.host, lane.track))
+        if window.log:
+            self.books.submit(window)

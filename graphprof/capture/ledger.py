@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
+from functools import reduce
+from operator import iadd
 
 import numpy as np
 
-from graphprof.capture.lanes import FAILED, PARTIAL, RECORD, RESUMED, Window
+from graphprof.capture.lanes import FAILED, LANE_SIZE, PARTIAL, RECORD, RESUMED, Window
 from graphprof.capture.paths import PathTable
 from graphprof.capture.spans import Ints, Spans
 from graphprof.core.durations import BUCKETS, GROWTH, Durations
 from graphprof.core.recording import NO_PARENT, Run, Timing
 
-_BATCH_BYTES = 8_192 * RECORD.size
-_KEPT_BYTES = 100_000 * RECORD.size
+_BATCH_SIZE = 8_192 * RECORD
+_KEPT_SIZE = 60_000 * RECORD
 _FIELDS = range(11)
 CALLS, ERRORS, TOTAL, NET, CRITICAL, WAITED, STREAMS, FIRST_ITEM, SUM, MIN, MAX = _FIELDS
 
@@ -24,10 +26,11 @@ class Ledger:
     def __init__(self, table: PathTable, keep_runs: int) -> None:
         self._table, self._keep_runs = table, keep_runs
         self._lock = threading.Lock()
-        self._queue: deque[Window] = deque()
-        self._queued_bytes = 0
-        self._kept: deque[Window] = deque()
-        self._kept_bytes = 0
+        self._queue: list[Window] = []
+        self._queued = 0
+        self._sequential: list[list[int]] = []
+        self._kept: deque[tuple[Window, int]] = deque()
+        self._kept_size = 0
         self._sums = np.zeros((len(_FIELDS), 0), np.int64)
         self._squares = np.zeros(0)
         self._depths = self._parents = np.zeros(0, np.int64)
@@ -36,31 +39,46 @@ class Ledger:
         self._counts = np.zeros(1, np.int64)
 
     def submit(self, window: Window) -> None:
-        if window.chunks:
+        """The recorder's lock must be held."""
+        size = len(window.log) + LANE_SIZE * len(window.lanes)
+        if window.whole and len(window.lanes) == 1 and not window.parts and window.run.events is None:
+            # The usual run needs nothing but its records, so its objects need not wait for the fold.
+            self._sequential.append(window.log)
+            self._queued += len(window.log)
+        else:
             self._queue.append(window)
-            self._queued_bytes += window.size
+            self._queued += size
+        if window.whole:
+            kept = self._kept
+            kept.append((window, size))
+            self._kept_size += size
+            while len(kept) > self._keep_runs or (self._kept_size > _KEPT_SIZE and len(kept) > 1):
+                self._kept_size -= kept.popleft()[1]
 
     def fold_if_due(self) -> None:
         # Never wait: the holder may be this very thread, interrupted by the garbage collector.
-        if self._queued_bytes > _BATCH_BYTES and not self._lock.locked():
+        if self._queued > _BATCH_SIZE and not self._lock.locked():
             with self._lock:
-                self._fold(wait=self._queued_bytes > 16 * _BATCH_BYTES)
+                self._fold(wait=self._queued > 16 * _BATCH_SIZE)
 
-    def read(self) -> tuple[list[Timing], tuple[Run, ...]]:
+    def read(self, timeline: bool) -> tuple[list[Timing], tuple[Run, ...]]:
+        if not (self._sequential or self._queue or len(self._squares)):
+            return [], ()
         with self._lock:
+            kept = [window for window, _ in list(self._kept)] if timeline else []
             self._fold(wait=True)
             self._grow()
             paths, buckets = np.divmod(self._keys[:-1], BUCKETS)
             edges = np.searchsorted(paths, np.arange(len(self._squares) + 1)).tolist()
             sums, squares, counts = self._sums.T.tolist(), self._squares.tolist(), self._counts.tolist()
-            kept, depths = list(self._kept), self._depths
+            depths = self._depths
         listed = buckets.tolist()
         timings = []
         for row, square, first, last in zip(sums, squares, edges, edges[1:], strict=False):
             own = tuple(counts[first:last])
             durations = Durations(sum(own), row[SUM], int(square), *row[MIN:], tuple(listed[first:last]), own)
             timings.append(Timing._make([*row[:SUM], durations if own else Durations()]))
-        return timings, tuple(Spans([window], depths).as_run() for window in kept)
+        return timings, tuple(Spans(kept, depths).as_runs() if kept else ())
 
     def _grow(self) -> None:
         known = len(self._squares)
@@ -75,47 +93,54 @@ class Ledger:
             )
 
     def _fold(self, wait: bool) -> None:
-        simple: list[Window] = []
-        general: list[Window] = []
+        usual = Window(None)
+        logs = self._sequential[:]
+        usual.log = reduce(iadd, logs, usual.log)
+        simple, general = [usual] if usual.log else [], []
+        taken = 0
         for window in list(self._queue):
             events = window.run.events
-            if events is not None:
-                last = RECORD.unpack_from(window.chunks[-1][1], -RECORD.size)[2]
-                if events.capturing() or not (wait or events.has_reached(last)):
-                    break
-            alone = len(window.chunks) == 1 and window.chunks[0][0].host is None and events is None
+            if events is not None and (
+                events.capturing() or not (wait or events.has_reached(window.log[-1]))
+            ):
+                break
+            alone = len(window.lanes) == 1 and window.lanes[0][2] is None and events is None
             (simple if alone else general).append(window)
+            taken += 1
         self._grow()
         batches = [self._tally(windows, windows is simple) for windows in (simple, general) if windows]
-        # The slow work is done. An interrupt before this line has lost nothing.
-        for _ in range(len(simple) + len(general)):
-            self._keep(self._queue.popleft())
-        self._queued_bytes = sum(window.size for window in list(self._queue))
+        # Half the work is done, and an interrupt before this line has lost nothing.
+        del self._sequential[: len(logs)], self._queue[:taken]
+        self._queued = sum(map(len, self._sequential)) + sum([window.size() for window in self._queue[:]])
         for spans, amounts in batches:
             self._add(spans, amounts)
 
     def _tally(self, windows: list[Window], sequential: bool) -> tuple[Spans, list[tuple[int, Ints, Ints]]]:
         spans = Spans(windows, self._depths)
         path, length = spans.path, spans.end - spans.start
-        amounts = [(CALLS, path, 1 - (spans.flags & RESUMED) // RESUMED), (TOTAL, path, length)]
+        amounts = [(CALLS, path, (spans.flags & RESUMED == 0).astype(np.int64))]
         if (failed := path[spans.flags & FAILED > 0]).size:
             amounts.append((ERRORS, failed, np.ones_like(failed)))
         if sequential:
             # Children cannot overlap, so their union is their sum, and all of them were waited for.
-            above = self._parents[path]
+            totals = np.zeros(len(self._parents), np.int64)
+            np.add.at(totals, path, length)
+            path = np.flatnonzero(totals)
+            length, above = totals[path], self._parents[path]
             taken = np.where(above == NO_PARENT, 0, -length)
             for field in (NET, CRITICAL):
                 amounts += [(field, path, length), (field, above, taken)]
             amounts.append((WAITED, path, length))
         else:
             amounts += zip((NET, CRITICAL, WAITED), [path] * 3, spans.attribute(), strict=True)
-        return spans, amounts
+        return spans, [*amounts, (TOTAL, path, length)]
 
     def _add(self, spans: Spans, amounts: list[tuple[int, Ints, Ints]]) -> None:
         for field, path, amount in amounts:
             np.add.at(self._sums[field], path, amount)
-        whole = spans.flags & PARTIAL == 0
-        path, duration = np.hstack(((spans.path[whole], spans.duration[whole]), self._end_streams(spans)))
+        path, duration = spans.path, spans.duration
+        if not (whole := spans.flags & PARTIAL == 0).all():
+            path, duration = np.hstack(((path[whole], duration[whole]), self._end_streams(spans)))
         np.add.at(self._sums[SUM], path, duration)
         np.minimum.at(self._sums[MIN], path, duration)
         np.maximum.at(self._sums[MAX], path, duration)
@@ -134,7 +159,7 @@ class Ledger:
         """Add each part to its stream. Gives the path and the duration of those now complete."""
         ended = []
         parts = [(index, *part) for index, window in enumerate(spans.windows) for part in window.parts]
-        starts, durations = (spans.chunk_starts(), spans.duration.tolist()) if parts else ({}, [])
+        starts, durations = (spans.lane_starts(), spans.duration.tolist()) if parts else ({}, [])
         for index, stream, lane, record, first_item in parts:
             stream.ns += durations[starts[index, lane] + record] if (index, lane) in starts else 0
             stream.folded += 1
@@ -144,12 +169,3 @@ class Ledger:
             if stream.ended and stream.folded == stream.parts:
                 ended.append((stream.path, stream.ns))
         return np.array(ended, np.int64).reshape(-1, 2).T
-
-    def _keep(self, window: Window) -> None:
-        if window.whole:
-            self._kept.append(window)
-            self._kept_bytes += window.size
-            while len(self._kept) > self._keep_runs or (
-                self._kept_bytes > _KEPT_BYTES and len(self._kept) > 1
-            ):
-                self._kept_bytes -= self._kept.popleft().size

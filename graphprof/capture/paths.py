@@ -13,20 +13,23 @@ _PATHS_PER_NODE = 8
 class Site:
     """One way into a node. A stage or section runs on behalf of the model around it."""
 
-    __slots__ = ("is_model", "method", "node")
+    __slots__ = ("is_layer", "is_model", "method", "node")
 
-    def __init__(self, node: int, method: str, is_model: bool) -> None:
-        self.node, self.method, self.is_model = node, method, is_model
+    def __init__(self, node: int, method: str, is_model: bool, is_layer: bool = False) -> None:
+        self.node, self.method, self.is_model, self.is_layer = node, method, is_model, is_layer
 
 
 class Place:
     """A call path, with the model that is running there and those of its methods that are in progress."""
 
-    __slots__ = ("borrowed", "methods", "model", "path", "routes", "slot", "steps")
+    __slots__ = ("announces", "borrowed", "methods", "model", "path", "routes", "slot", "steps")
 
     def __init__(self, path: int, model: int, methods: tuple[str, ...], borrowed: bool = False) -> None:
         self.path, self.model, self.methods, self.borrowed = path, model, methods, borrowed
         self.slot = path << FLAG_BITS
+        # Setting the context variable is a third of a call's cost, and only other threads and tasks need
+        # it. So a torch layer leaves it out, unless it has been seen to start one.
+        self.announces = True
         self.steps: dict[object, Place] = {}
         self.routes: dict[Site, Place] = {}  # The steps that need nothing but two clock readings.
 
@@ -80,4 +83,5 @@ class PathTable:
             self.keys += [key]
             self._lenders.setdefault(edge, self._index[key])
         place = Place(self._index[key], model, methods)
+        place.announces = not site.is_layer
         return caller.steps.setdefault((site, key[2]) if shapes else site, place)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cached_property, reduce
+from operator import iadd
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphprof.capture.lanes import FAILED, OPEN, RECORD, Window
+from graphprof.capture.lanes import FAILED, OPEN, RECORD, Track, Window
 from graphprof.capture.paths import FLAG_BITS
+from graphprof.core import recording
 from graphprof.core.recording import NO_PARENT, Run
 
 Ints = NDArray[np.int64]
@@ -21,22 +25,28 @@ class Spans:
 
     def __init__(self, windows: Sequence[Window], depths: Ints) -> None:
         self.windows, self.depths = windows, depths
-        data = b"".join([data for window in windows for _, data in window.chunks])
-        slot, self.start, self.end = np.frombuffer(data, np.int64).reshape(-1, 3).T.copy()
+        log = windows[0].log if len(windows) == 1 else reduce(iadd, [window.log for window in windows], [])
+        numbers = np.fromiter(log, np.int64, len(log))
+        slot, self.start, self.end = numbers.reshape(-1, RECORD).T.copy()
         self.path, self.flags = slot >> FLAG_BITS, slot & (1 << FLAG_BITS) - 1
         self.duration = self.end - self.start
         self._host_start = self.start
-        if any(window.floor is not None or window.cut is not None or window.run.events for window in windows):
+        if any(
+            window.floor is not None or window.cut is not None or (window.lanes and window.run.events)
+            for window in windows
+        ):
             self._host_start = self.start.copy()
             position = 0
             for window in windows:
-                size = sum(len(data) for _, data in window.chunks) // RECORD.size
+                size = len(window.log) // RECORD
                 self._place(window, slice(position, position + size))
                 position += size
         np.maximum(self.end, self.start, out=self.end)
         np.maximum(self.duration, 0, out=self.duration)
 
     def _place(self, window: Window, rows: slice) -> None:
+        if not window.lanes:  # Many whole runs together, with nothing to adjust.
+            return
         start, end, run = self.start[rows], self.end[rows], window.run
         floor, cut = window.floor, window.cut
         if run.events is not None:
@@ -49,7 +59,7 @@ class Spans:
             floor, cut = (None if at is None else times[at] for at in (floor, cut))
         if floor is not None:
             if run.last_cut is not None and floor > run.last_cut:
-                run.pauses.append((run.last_cut, floor))
+                run.pauses += ((run.last_cut, floor),)
             for row in np.flatnonzero((start < floor) & (self.flags[rows] & OPEN == 0)).tolist():
                 for paused, resumed in reversed(run.pauses):
                     if resumed <= start[row]:
@@ -61,16 +71,27 @@ class Spans:
         if window.floor is not None or run.last_cut is None:
             run.last_cut = cut
 
-    def chunk_starts(self) -> dict[tuple[int, int], int]:
-        """The first row of each lane, by the window's position and the lane's serial."""
-        starts, position = {}, 0
+    @cached_property
+    def _lanes(self) -> list[tuple[int, int, int, Any, Track]]:
+        """Each lane's last row, its window's position, its serial, its host and its track."""
+        lanes, offset = [], 0
         for index, window in enumerate(self.windows):
-            for lane, data in window.chunks:
-                starts[index, lane.serial] = position
-                position += len(data) // RECORD.size
+            lanes += [((offset + end) // RECORD - 1, index, *rest) for end, *rest in window.lanes]
+            offset += len(window.log)
+        return lanes  # type: ignore[return-value]
+
+    def lane_starts(self) -> dict[tuple[int, int], int]:
+        """The first row of each lane, by the window's position and the lane's serial."""
+        starts, offset = {}, 0
+        for index, window in enumerate(self.windows):
+            begin = 0
+            for end, serial, _, _ in window.lanes:
+                starts[index, serial], begin = (offset + begin) // RECORD, end
+            offset += len(window.log)
         return starts
 
-    def link(self) -> tuple[Ints, NDArray[np.bool_]]:
+    @cached_property
+    def _links(self) -> tuple[Ints, NDArray[np.bool_]]:
         """Each span's parent, if that is in its window, and whether the span is a root call."""
         count = len(self.path)
         # Records are logged as calls end, so within a lane the parent is the next record one level up.
@@ -78,23 +99,22 @@ class Spans:
         ordered = np.sort(keys)
         parent = ordered[np.minimum(np.searchsorted(ordered, keys - count), count - 1)] % count
 
-        lanes = [(index, lane) for index, window in enumerate(self.windows) for lane, _ in window.chunks]
-        sizes = np.array([len(data) for window in self.windows for _, data in window.chunks]) // RECORD.size
-        tops = np.cumsum(sizes) - 1
-        hosts = np.flatnonzero(np.isin(self.path, [lane.host[1] for _, lane in lanes if lane.host]))
-        columns = (np.searchsorted(tops, hosts), self.path[hosts], self._host_start[hosts], hosts)
+        last_rows, windows, serials, hosts, _ = zip(*self._lanes, strict=True)
+        tops = np.array(last_rows)
+        hosting = np.flatnonzero(np.isin(self.path, list({host[1] for host in hosts if host})))
+        columns = (np.searchsorted(tops, hosting), self.path[hosting], self._host_start[hosting], hosting)
         rows = {
-            (lanes[chunk][0], (lanes[chunk][1].serial, path, start)): row
-            for chunk, path, start, row in zip(*(column.tolist() for column in columns), strict=True)
+            (windows[lane], (serials[lane], path, start)): row
+            for lane, path, start, row in zip(*(column.tolist() for column in columns), strict=True)
         }
-        parent[tops] = [rows.get((index, lane.host), NO_PARENT) for index, lane in lanes]  # type: ignore[arg-type]
+        parent[tops] = [rows.get(key, NO_PARENT) for key in zip(windows, hosts, strict=True)]
         is_root = np.zeros(count, bool)
-        is_root[tops] = [lane.host is None for _, lane in lanes]
+        is_root[tops] = [host is None for host in hosts]
         return parent, is_root
 
     def attribute(self) -> tuple[Ints, Ints, Ints]:
         """Each span's net time, its own time on the critical path, and the time that its caller waited."""
-        parent, is_root = self.link()
+        parent, is_root = self._links
         length = self.end - self.start
         rows = np.flatnonzero(parent != NO_PARENT)
         rows = rows[np.lexsort((self.start[rows], parent[rows]))]
@@ -129,25 +149,37 @@ class Spans:
             position = bisect_right(keys, (keys[position][0], starts[position]), hi=position) - 1
         return rows[picked].tolist()
 
-    def as_run(self) -> Run:
-        """The one window here as a timeline."""
-        [window] = self.windows
-        parent, is_root = self.link()
-        tracks = {
-            track: index for index, track in enumerate(dict.fromkeys(lane.track for lane, _ in window.chunks))
-        }
-        track = np.repeat(
-            [tracks[lane.track] for lane, _ in window.chunks],
-            [len(data) // RECORD.size for _, data in window.chunks],
-        )
-        depth = _sum_upward(~is_root, parent)
-        order = np.lexsort((self.start, depth))
-        position = np.append(np.argsort(order), NO_PARENT)
-        origin = self.start[order[0]]
+    def as_runs(self) -> list[Run]:
+        """A timeline for each window."""
+        parent, is_root = self._links
+        sizes = [len(window.log) // RECORD for window in self.windows]
+        firsts = np.cumsum([0, *sizes])
+        first = np.repeat(firsts[:-1], sizes)
+        order = np.lexsort((self.start, _sum_upward(~is_root, parent), first))
+        position = np.append(np.argsort(order) - first, NO_PARENT)
+        origin = self.start[order[first]]
+        tracks: list[dict[Track, int]] = [{} for _ in sizes]
+        numbers = [tracks[at].setdefault(track, len(tracks[at])) for _, at, _, _, track in self._lanes]
+        track = np.repeat(numbers, np.diff([-1, *(lane[0] for lane in self._lanes)]))
         times = self.start - origin, self.end - origin, self.attribute()[0]
-        columns = (self.path, position[parent], *times, track, self.flags & FAILED > 0)
-        labels = tuple(label for label, _ in tracks)
-        return Run(window.run.started_ns, os.getpid(), labels, *(tuple(c[order].tolist()) for c in columns))
+        columns = [
+            c[order].tolist() for c in (self.path, position[parent], *times, track, self.flags & FAILED > 0)
+        ]
+        runs = []
+        for window, own, begin, end in zip(self.windows, tracks, firsts, firsts[1:], strict=False):
+            pools = {0: 0}
+            described = tuple(
+                recording.Track(
+                    name,
+                    pools.setdefault(pool, len(pools)),
+                    workers,
+                    max(queued - int(origin[begin]), 0) if pool else 0,
+                )
+                for name, _, pool, workers, queued in own
+            )
+            spans = [tuple(column[begin:end]) for column in columns]
+            runs.append(Run(window.run.started_ns, os.getpid(), described, *spans))
+        return runs
 
 
 def _sum_upward(values: NDArray[np.bool_], parent: Ints) -> Ints:

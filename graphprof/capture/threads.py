@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from graphprof.capture.lanes import job, serials
+from graphprof.capture.lanes import Lane, job, serials
 from graphprof.capture.patching import Undo, patch_every_instance
 from graphprof.capture.recorder import Recorder, sessions
 
@@ -23,7 +23,7 @@ _undo: list[Undo] = []
 
 def _state() -> State:
     """Only graphprof's own variables travel; the program's behave as they did."""
-    return [(sessions, sessions.get()), *((recorder.frame, recorder.frame.get()) for recorder in recorders)]
+    return [(sessions, sessions.get()), *((recorder.frame, recorder.innermost()) for recorder in recorders)]
 
 
 def _idle() -> State:
@@ -39,11 +39,17 @@ def _run_in(state: State, function: Function, /, *args: Any, **kwargs: Any) -> A
             token.var.reset(token)
 
 
-def _carried(function: Function) -> Function:
+def _carried(function: Function, pool: Any = None) -> Function:
     state = _state()
+    workers = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", 0)
+    identity, queued = id(pool), {}
+    for recorder in recorders:
+        if type((frame := recorder.innermost())[1]) is Lane:
+            frame[0].announces = True
+            queued[recorder] = recorder.clock()
 
     def carried(*args: Any, **kwargs: Any) -> Any:
-        job.serial = next(serials)
+        job.current = next(serials), identity, workers, queued if workers else {}
         if not state[0][1]:
             return _run_in(state, function, *args, **kwargs)
         with ExitStack() as stack:
@@ -87,7 +93,7 @@ def _submit(original: Function) -> Function:
     @functools.wraps(original)
     def submit(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
         if recorders and args:
-            args = (_carried(args[0]), *args[1:])
+            args = (_carried(args[0], pool), *args[1:])
         if isinstance(pool, ThreadPool):  # joblib submits later batches from the callback.
             kwargs.update({key: _carried(kwargs[key]) for key in ("func", "callback") if kwargs.get(key)})
         return _run_in(_idle(), original, pool, *args, **kwargs)

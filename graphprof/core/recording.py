@@ -93,12 +93,21 @@ class Path(NamedTuple):
     metering: Metering = Metering()
 
 
+class Track(NamedTuple):
+    """A thread, a task, or one job in a thread pool. A run numbers its pools from 1."""
+
+    name: str
+    pool: int = 0
+    workers: int = 0
+    queued_ns: int = 0
+
+
 class Run(NamedTuple):
     """One kept root call as columns with an entry per span. The root is first; parents precede children."""
 
     started_ns: int  # Since the Unix epoch; the spans count from here.
     process: int
-    tracks: tuple[str, ...]
+    tracks: tuple[Track, ...]
     path: tuple[int, ...]
     parent: tuple[int, ...]
     start_ns: tuple[int, ...]

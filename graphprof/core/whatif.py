@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis
-from graphprof.core.recording import NO_PARENT, Run
+from graphprof.core.recording import NO_PARENT, Run, Track
 
 
 def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
@@ -49,27 +51,49 @@ def _replay(run: Run, speeds: list[float]) -> float:
     return lengths[0]
 
 
-def _schedule(run: Run, span: int, children: list[int], lengths: list[float], speed: float) -> float:
-    """Start each child once what it followed has ended, after the same gap of the caller's own work.
+class _Strand(NamedTuple):
+    """A child on its caller's own track, or all the children on one other track."""
 
-    A child follows the previous child of its own thread or task. The first one there, and any on the
-    caller's track, follows all that had ended before it.
-    """
-    starts, ends = run.start_ns, run.end_ns
-    finishing = sorted(children, key=lambda child: (ends[child], child), reverse=True)
-    new_end: dict[int, float] = {}
-    last_on_track: dict[int, int] = {}
-    joined_at, new_joined_at = starts[span], 0.0
+    ready: int  # When the caller started it or queued it.
+    start: int
+    end: int
+    new_length: float
+    track: Track
+
+
+def _strands(run: Run, span: int, children: list[int], lengths: list[float], speed: float) -> list[_Strand]:
+    strands: dict[int, _Strand] = {}
     for child in children:
-        while finishing and finishing[-1] in new_end and ends[finishing[-1]] <= starts[child]:
-            done = finishing.pop()
-            joined_at, new_joined_at = ends[done], max(new_joined_at, new_end[done])
-        track = run.track[child]
-        previous = last_on_track.get(track) if track != run.track[span] else None
-        after, new_after = (
-            (joined_at, new_joined_at) if previous is None else (ends[previous], new_end[previous])
-        )
-        new_end[child] = new_after + max(starts[child] - after, 0) / speed + lengths[child]
-        last_on_track[track] = child
-    last = max((ends[child] for child in children), default=starts[span])
-    return max(new_end.values(), default=0.0) + (ends[span] - last) / speed
+        number, start, end = run.track[child], run.start_ns[child], run.end_ns[child]
+        key, track = (~child, Track("")) if number == run.track[span] else (number, run.tracks[number])
+        if (known := strands.get(key)) is None:
+            ready = min(max(track.queued_ns, run.start_ns[span]), start) if track.pool else start
+            strands[key] = _Strand(ready, start, end, lengths[child], track)
+        else:
+            longer = known.new_length + max(start - known.end, 0) / speed + lengths[child]
+            strands[key] = known._replace(end=max(end, known.end), new_length=longer)
+    return sorted(strands.values())
+
+
+def _schedule(run: Run, span: int, children: list[int], lengths: list[float], speed: float) -> float:
+    """A strand follows all that had ended when it was started, after the same gap of the caller's own work.
+
+    A job in a pool then waits for the first free worker.
+    """
+    running: list[tuple[int, float]] = []
+    pools: dict[int, tuple[list[int], list[float]]] = {}  # When the busy workers come free, then and now.
+    joined, new_joined = run.start_ns[span], 0.0
+    for ready, start, end, new_length, track in _strands(run, span, children, lengths, speed):
+        while running and running[0][0] <= ready:
+            joined, ended = heapq.heappop(running)
+            new_joined = max(new_joined, ended)
+        new_ready = new_joined + (ready - joined) / speed
+        busy, new_busy = pools.setdefault(track.pool, ([], []))
+        if track.pool and len(busy) >= max(track.workers, 1):
+            ready, new_ready = max(ready, heapq.heappop(busy)), max(new_ready, heapq.heappop(new_busy))
+        new_end = new_ready + max(start - ready, 0) / speed + new_length
+        heapq.heappush(busy, end)
+        heapq.heappush(new_busy, new_end)
+        heapq.heappush(running, (end, new_end))
+    last = max([joined, *(end for end, _ in running)])
+    return max([new_joined, *(new_end for _, new_end in running)]) + (run.end_ns[span] - last) / speed

@@ -13,7 +13,8 @@ from graphprof.capture import threads
 from graphprof.capture.discovery import Found
 from graphprof.capture.lanes import FAILED, PARTIAL, Frame, Stream
 from graphprof.capture.paths import Place
-from graphprof.capture.recorder import FramedPiece, Recorder, sessions
+from graphprof.capture.pieces import FramedPiece
+from graphprof.capture.recorder import Recorder, sessions
 from graphprof.capture.shapes import arrays_in, describe, describe_arguments, describe_array, shape_text
 from graphprof.core.merge import add_meterings, add_values
 from graphprof.core.recording import NO_PARENT, Metering, OpCount, Values, Weight
@@ -63,13 +64,13 @@ class _MeteredPiece(FramedPiece):
         "session",
         "tally",
     )
-    recorded = True
-    top = None
+    top = anchor = None
 
     def __init__(
         self, session: Session, caller: Frame, place: Place, args: Any, kwargs: Any, stream: Stream | None
     ) -> None:
-        super().__init__(session.meter.recorder, caller)
+        self.recorder, self.before, self.caller = session.meter.recorder, caller, caller
+        self.frame = self.token = None
         self.session, self.place = session, place
         self.outer: _MeteredPiece | None = caller[1] if type(caller[1]) is _MeteredPiece else None
         self.run: _Run = self.outer.run if self.outer else (stream and stream.metered) or _Run()
@@ -144,7 +145,7 @@ class _MeteredPiece(FramedPiece):
 class Session:
     """One `with profiler.metering()` block."""
 
-    top = None
+    top = anchor = None
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter

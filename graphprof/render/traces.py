@@ -49,11 +49,11 @@ def chrome_trace(analysis: Analysis) -> str:
             by_track.setdefault(run.track[span], []).append(span)
         for track, spans in by_track.items():
             # Threads may share a name, and a viewer needs the spans of one row to nest.
-            named = rows.setdefault((run.process, run.tracks[track]), [])
+            named = rows.setdefault((run.process, run.tracks[track].name), [])
             row = next((row for row in named if row[1] <= origin + run.start_ns[spans[0]]), None)
             if row is None:
                 named.append(row := [count := count + 1, 0])
-                name = {"name": run.tracks[track]}
+                name = {"name": run.tracks[track].name}
                 events.append(
                     {"ph": "M", "name": "thread_name", "pid": run.process, "tid": count, "args": name}
                 )
@@ -92,7 +92,7 @@ def export_spans(analysis: Analysis, tracer_provider: Any) -> int:
                 attributes={
                     **attributes(path),
                     "graphprof.net_s": run.net_ns[index] / 1e9,
-                    "thread.name": run.tracks[run.track[index]],
+                    "thread.name": run.tracks[run.track[index]].name,
                 },
                 start_time=run.started_ns + run.start_ns[index],
             )

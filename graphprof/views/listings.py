@@ -164,7 +164,7 @@ def _single_calls(analysis: Analysis) -> Listing:
                     "device": node.device,
                     "input_shape": path.shapes or None,
                     "run": number,
-                    "track": run.tracks[run.track[span]],
+                    "track": run.tracks[run.track[span]].name,
                     "errors": int(run.failed[span]),
                     "start_s": (run.start_ns[span] - run.start_ns[0]) / 1e9,
                     "total_s": (run.end_ns[span] - run.start_ns[span]) / 1e9,
