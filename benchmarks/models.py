@@ -90,9 +90,7 @@ def summary():
         }
         ours, *peers = added(contenders, 31)[1].values()
         # torchlens leaves torch's functions wrapped, so it gets a process of its own.
-        lens = name in MODELS and in_a_new_process(
-            f"import models; print(models.torchlens_seconds({name!r}))"
-        )
+        lens = name in MODELS and in_a_new_process(f"import models; print(models.torchlens_seconds({name!r}))")
         times = [f"{time * 1e3:,.1f}" if time else "-" for time in (ours, *peers, lens)]
         rows.append((name, *times, f"{min(peers) / ours:.2f}"))
     show(

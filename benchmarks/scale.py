@@ -79,8 +79,7 @@ def commands():
     def command(*arguments):
         words = [sys.executable, "-m", "graphprof", *map(str, arguments)]
         return min(
-            seconds(lambda: subprocess.run(words, cwd=folder, check=True, capture_output=True))
-            for _ in range(2)
+            seconds(lambda: subprocess.run(words, cwd=folder, check=True, capture_output=True)) for _ in range(2)
         )
 
     columns = []
@@ -88,9 +87,7 @@ def commands():
         for size in SIZES:
             torch.save(network(size), Path(folder, "model.pt"))
             code = "import torch\nmodel = torch.load('model.pt', weights_only=False)\n"
-            Path(folder, "subject.py").write_text(
-                code + "if __name__ == '__main__': model(torch.ones(1, 4))\n"
-            )
+            Path(folder, "subject.py").write_text(code + "if __name__ == '__main__': model(torch.ones(1, 4))\n")
             columns.append(
                 {
                     "profile": command("profile", "subject:model", "--repeats", 5, "-o", "a.json"),
@@ -102,9 +99,7 @@ def commands():
             )
     rows = [(name, *(f"{times[name]:.2f}" for times in columns)) for name in columns[0]]
     show(rows, ["whole command, s", *(f"{size:,} nodes" for size in SIZES)])
-    code = (
-        "import time; start = time.perf_counter(); import graphprof; {}; print(time.perf_counter() - start)"
-    )
+    code = "import time; start = time.perf_counter(); import graphprof; {}; print(time.perf_counter() - start)"
     uses = {
         "import graphprof": "pass",
         "and graphprof.load": "graphprof.load",

@@ -27,9 +27,7 @@ def added(contenders, rounds, measure=seconds):
 
 
 def in_a_new_process(code):
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, check=True
-    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, check=True)
     return float(done.stdout.split()[-1])
 
 

@@ -18,9 +18,7 @@ class Encoder(nn.Module):
     def __init__(self, width, depth):
         super().__init__()
         self.embedding = nn.Embedding(5000, width)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 4, batch_first=True) for _ in range(depth)
-        )
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(width, 4, batch_first=True) for _ in range(depth))
 
     def forward(self, tokens):
         states = self.embedding(tokens)

@@ -66,9 +66,7 @@ _model_options = _together(
     click.option("--input", "inputs", multiple=True, metavar="JSON", help="An argument; repeat for more."),
     click.option("--input-from", metavar="MODULE:OBJECT", help="The input, or a function that makes it."),
     click.option("--kwargs", metavar="JSON", help="Keyword arguments."),
-    click.option(
-        "--input-shape", "shapes", multiple=True, metavar="1,3,224,224", help="Make up an argument."
-    ),
+    click.option("--input-shape", "shapes", multiple=True, metavar="1,3,224,224", help="Make up an argument."),
     click.option("--dtype", help="Of the made-up input."),
     click.option("--method", help="The method to call, such as generate."),
     click.option("--stage", "stages", multiple=True, help="A method that gets its own row."),
@@ -96,9 +94,7 @@ class _Output:
         if form is not None:
             from tabulate import tabulate_formats
 
-            check_choice(
-                "format", form, ["text", "csv", *WHOLE_FORMATS, "mermaid", "dot", "svg", *tabulate_formats]
-            )
+            check_choice("format", form, ["text", "csv", *WHOLE_FORMATS, "mermaid", "dot", "svg", *tabulate_formats])
         if output and not Path(output).parent.is_dir():
             raise ValueError(f"cannot write {output}: its folder does not exist")
         self.is_diagram = self.form in DIAGRAM_SUFFIXES.values()
@@ -111,9 +107,7 @@ class _Output:
         )
         for option in [*self.options, *self.latex]:
             if option not in allowed and not (option in self.latex and str(self.form).startswith("latex")):
-                raise ValueError(
-                    f"--{option.replace('_', '-')} does not apply to the {self.form or 'text'} format"
-                )
+                raise ValueError(f"--{option.replace('_', '-')} does not apply to the {self.form or 'text'} format")
 
     def write_report(self, report: Report) -> None:
         report = report.focus(self.focus) if self.focus else report
@@ -161,27 +155,19 @@ def _json(option: str, text: str) -> Any:
 
 
 def _run_model(door: str, options: dict[str, Any], **settings: Any) -> None:
-    target, inputs, source, kwargs, shapes = map(
-        options.pop, ("target", "inputs", "input_from", "kwargs", "shapes")
-    )
-    settings.update(
-        {key: options.pop(key) for key in ("dtype", "method", "stages", "mode", "values", "flops_per_mac")}
-    )
+    target, inputs, source, kwargs, shapes = map(options.pop, ("target", "inputs", "input_from", "kwargs", "shapes"))
+    settings.update({key: options.pop(key) for key in ("dtype", "method", "stages", "mode", "values", "flops_per_mac")})
     output = _Output(**options)
     if inputs and source:
         raise ValueError("give either --input or --input-from")
     args, kwargs = tuple(_json("--input", text) for text in inputs), kwargs and _json("--kwargs", kwargs)
     if shapes:
         try:
-            settings["input_shape"] = [
-                tuple(map(int, shape.lower().replace("x", ",").split(","))) for shape in shapes
-            ]
+            settings["input_shape"] = [tuple(map(int, shape.lower().replace("x", ",").split(","))) for shape in shapes]
         except ValueError:
             raise ValueError(f"--input-shape must be like 1,3,224,224, not {' '.join(shapes)}") from None
     with redirect_stdout(sys.stderr):  # What the model prints must not mix with the result.
-        report = getattr(graphprof, door)(
-            _resolve(target), _resolve(source) if source else args, kwargs, **settings
-        )
+        report = getattr(graphprof, door)(_resolve(target), _resolve(source) if source else args, kwargs, **settings)
     output.write_report(report)
 
 
@@ -244,9 +230,7 @@ def show(files: tuple[str, ...], **options: Any) -> None:
 @commands.command()
 @click.argument("files", nargs=-1, required=True, type=_FILE)
 @click.option("--by", type=click.Choice(["variant", "node"]), default="variant")
-@click.option(
-    "--metric", help="What --by node and --threshold compare: by default p50_s, or macs if untimed."
-)
+@click.option("--metric", help="What --by node and --threshold compare: by default p50_s, or macs if untimed.")
 @click.option(
     "--threshold",
     type=click.FloatRange(0),
@@ -254,17 +238,13 @@ def show(files: tuple[str, ...], **options: Any) -> None:
     help="Exit with 1 if a report is this much worse than the first, beyond noise.",
 )
 @_table_options
-def compare(
-    files: tuple[str, ...], by: str, metric: str | None, threshold: float | None, **options: Any
-) -> int:
+def compare(files: tuple[str, ...], by: str, metric: str | None, threshold: float | None, **options: Any) -> int:
     """Compare saved reports with the first."""
     output = _Output(**options)
     if len(set(files)) < max(len(files), 2):
         raise ValueError("compare needs two or more different files")
     if metric and by != "node" and threshold is None:
-        raise ValueError(
-            "--metric applies to --by node and --threshold; choose the table's figures with --columns"
-        )
+        raise ValueError("--metric applies to --by node and --threshold; choose the table's figures with --columns")
     stems = [Path(file).stem for file in files]
     names = stems if len(set(stems)) == len(files) else files
     reports = {name: graphprof.load(file) for name, file in zip(names, files, strict=True)}

@@ -17,9 +17,7 @@ def gather(report: Report, group: Any = None) -> Report:
     if not isinstance(report, Report):
         raise TypeError(f"expected a Report, not a {type(report).__name__}: pass profiler.report()")
     if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError(
-            "gather needs torch.distributed.init_process_group(); without it, use graphprof.merge"
-        )
+        raise RuntimeError("gather needs torch.distributed.init_process_group(); without it, use graphprof.merge")
     texts: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(texts, report.render("json"), group)
     recordings = [storage.decode(storage.parse(text)) for text in texts]

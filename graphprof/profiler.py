@@ -18,6 +18,7 @@ from graphprof.capture.discovery import Found, discover
 from graphprof.capture.paths import Site
 from graphprof.capture.recorder import Recorder
 from graphprof.capture.wrappers import Section, Wrapping
+from graphprof.core.collector import uncollected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.core.recording import NO_PARENT, Metering, Path, Recording, Timing
 from graphprof.report import Report
@@ -45,6 +46,7 @@ class Profiler:
     clock: a function that gives whole nanoseconds, instead of `time.perf_counter_ns`.
     """
 
+    @uncollected
     def __init__(
         self,
         model: Any,
@@ -62,17 +64,13 @@ class Profiler:
         clock: Callable[[], int] | None = None,
     ) -> None:
         check_count("keep_runs", keep_runs, 0)
-        check_choice(
-            "flops_per_mac", str(flops_per_mac) if type(flops_per_mac) is int else flops_per_mac, "12"
-        )
+        check_choice("flops_per_mac", str(flops_per_mac) if type(flops_per_mac) is int else flops_per_mac, "12")
         if not isinstance(values, bool):
             check_count("values", values, 1)
         if optimizer is not None and not hasattr(optimizer, "param_groups"):
             raise TypeError(f"optimizer must be a torch optimizer, not a {type(optimizer).__name__}")
         if clock is not None and not (callable(clock) and isinstance(clock(), int)):
-            raise TypeError(
-                "clock must be a function that gives whole nanoseconds, like time.perf_counter_ns"
-            )
+            raise TypeError("clock must be a function that gives whole nanoseconds, like time.perf_counter_ns")
         self._values, self._optimizer, self._flops_per_mac = values, optimizer, flops_per_mac
         self._real_clock = clock is None
         self._found = discover(
@@ -105,9 +103,7 @@ class Profiler:
         # Stages go on first, so that a method which is both runs its stage inside its model's call.
         for is_model in (False, True):
             for index, found in enumerate(self._found.nodes[first:], first):
-                for holder, attribute, method in (
-                    found.entries if (found.model is not None) == is_model else ()
-                ):
+                for holder, attribute, method in found.entries if (found.model is not None) == is_model else ():
                     site = Site(index, method, is_model, method == "forward")
                     if undo := patching.patch(holder, attribute, partial(wrap, site)):
                         self._undo.append(undo)
@@ -132,9 +128,7 @@ class Profiler:
 
     def __repr__(self) -> str:
         roots = ", ".join(self._found.nodes[root].name for root in self._found.roots)
-        return (
-            f"<Profiler of {roots}: {len(self._found.nodes)} nodes, {'at' if self.attached else 'de'}tached>"
-        )
+        return f"<Profiler of {roots}: {len(self._found.nodes)} nodes, {'at' if self.attached else 'de'}tached>"
 
     @property
     def attached(self) -> bool:
@@ -144,6 +138,7 @@ class Profiler:
         if not self.attached:
             raise RuntimeError("this profiler has been detached: make a new one to record more")
 
+    @uncollected
     def detach(self) -> None:
         """Remove every patch and let go of the models. What was recorded stays readable."""
         if not self.attached:
@@ -205,6 +200,7 @@ class Profiler:
         """Everything recorded so far. Runs still in flight on other threads or tasks are left for later."""
         return self._report(with_timeline=True)
 
+    @uncollected
     def _report(self, with_timeline: bool) -> Report:
         timings, timeline = self._recorder.settle().read(with_timeline)
         meter = next(iter(self._meters), None)
@@ -222,9 +218,7 @@ class Profiler:
         for index, (parent, node, shapes) in enumerate(keys):
             if used[index]:
                 moved[index] = len(paths)
-                paths.append(
-                    Path(moved[parent], node, shapes, timings[index], meterings.get(index, unmetered))
-                )
+                paths.append(Path(moved[parent], node, shapes, timings[index], meterings.get(index, unmetered)))
         if len(paths) < len(keys):
             timeline = tuple(run._replace(path=tuple(map(moved.__getitem__, run.path))) for run in timeline)
 
@@ -267,7 +261,7 @@ def _release(recorder: Recorder, undo: list[patching.Undo]) -> None:
 
 def _probes(nodes: list[Found]) -> list[Any]:
     """A few weights that tell where the model is: the shallowest, and some from all over."""
-    weights = [weight for found in nodes for weight in first_weights(found)]
+    weights = [weight for _, weight in first_weights(nodes)]
     return weights[: _DEVICE_PROBES // 2] + weights[:: len(weights) * 2 // _DEVICE_PROBES + 1]
 
 

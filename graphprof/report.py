@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphprof.core import storage, tvm
 from graphprof.core.analysis import Analysis
+from graphprof.core.collector import uncollected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.core.files import FilePath, read_file, write_file
 from graphprof.core.focus import focus
@@ -64,11 +65,13 @@ class Report:
         return Analysis(self._recording)
 
     @cached_property
+    @uncollected
     def totals(self) -> Totals:
         """The whole run's figures as plain values: `report.totals.macs`."""
         return totals_of(self._analysis)
 
     @cached_property
+    @uncollected
     def graph(self) -> networkx.DiGraph[str]:
         """The dependency DAG. Nodes carry every metric, and edges `calls` and `total_s`."""
         import networkx
@@ -83,9 +86,7 @@ class Report:
                 paths = [recording.paths[index] for index in analysis.call_edges.get((source, target), ())]
                 calls = sum((path.timing if analysis.timed else path.metering).calls for path in paths)
                 once = [i for i in analysis.call_edges.get((source, target), ()) if analysis.outermost[i]]
-                total_s = (
-                    sum(recording.paths[i].timing.total_ns for i in once) / 1e9 if analysis.timed else None
-                )
+                total_s = sum(recording.paths[i].timing.total_ns for i in once) / 1e9 if analysis.timed else None
                 graph.add_edge(names[source], names[target], calls=calls, total_s=total_s)
         return graph
 
@@ -107,6 +108,7 @@ class Report:
         """The footer alone."""
         return "\n".join(map(printable, footer.overview(self._analysis, self.totals)))
 
+    @uncollected
     def table(
         self,
         view: str = "tree",
@@ -138,6 +140,7 @@ class Report:
         """Draw the default table, in colour on a terminal."""
         self.table().show()
 
+    @uncollected
     def summary(self, print_table: bool = False, **options: Any) -> Any:
         """modelkit's table: see `Profiler.summary`."""
         rows = {key: options.pop(key) for key in ("depth", "where", "max_rows", "fold") if key in options}
@@ -152,6 +155,7 @@ class Report:
         headers = ["Name", *(heading.header for heading in grid.headings)]
         return dict(zip(headers, sheets.columns_of(grid).values(), strict=True))
 
+    @uncollected
     def diagram(
         self,
         depth: int | None = None,
@@ -160,10 +164,9 @@ class Report:
         max_rows: int | None = MAX_ROWS,
     ) -> Diagram:
         """The graph as a picture, with the rows that the flat view would show."""
-        return Diagram(
-            make_picture(self._analysis, Request("flat", None, depth, where, None, fold, max_rows))
-        )
+        return Diagram(make_picture(self._analysis, Request("flat", None, depth, where, None, fold, max_rows)))
 
+    @uncollected
     def focus(self, name: str) -> Report:
         """The report re-rooted at one node."""
         return Report(focus(self._analysis, self._analysis.node_named(name)))
@@ -176,6 +179,7 @@ class Report:
         """Send the kept runs to OpenTelemetry, a trace each. Gives the number of spans."""
         return traces.export_spans(self._analysis, tracer_provider)
 
+    @uncollected
     def render(self, format: str = "json") -> str:
         """The whole report as "json", an HTML "page", a Chrome "trace", "tvm-json" or "tvm-csv"."""
         check_choice("report format", format, WHOLE_FORMATS)
@@ -208,9 +212,7 @@ def report_format_for(path: FilePath) -> str:
 
 def _style(style: Style | None, units: str | None) -> Style:
     if style is not None and not isinstance(style, Style):
-        raise TypeError(
-            f"style must be a graphprof.Style, not a {type(style).__name__}: see Style.load for files"
-        )
+        raise TypeError(f"style must be a graphprof.Style, not a {type(style).__name__}: see Style.load for files")
     return replace(style or _DEFAULT_STYLE, units=units) if units is not None else style or _DEFAULT_STYLE
 
 
@@ -221,12 +223,11 @@ def _checked(reports: Iterable[Any]) -> list[Report]:
     listed = [reports] if isinstance(reports, Report) else list(reports)
     for report in listed:
         if not isinstance(report, Report):
-            raise TypeError(
-                f"expected a Report, not a {type(report).__name__}: see profiler.report() and load()"
-            )
+            raise TypeError(f"expected a Report, not a {type(report).__name__}: see profiler.report() and load()")
     return listed
 
 
+@uncollected
 def load(path: FilePath) -> Report:
     """Read a saved report, or TVM's profiling JSON. No code is run."""
     data = read_file(path, storage.MAX_FILE_BYTES)
@@ -237,11 +238,13 @@ def load(path: FilePath) -> Report:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
+@uncollected
 def merge(reports: Iterable[Report]) -> Report:
     """Add up the reports of several workers or sessions. Nodes are matched by name."""
     return Report(merge_recordings([report._recording for report in _checked(reports)]))
 
 
+@uncollected
 def compare(
     reports: Mapping[Any, Report],
     *,
@@ -272,13 +275,8 @@ def compare(
     look = _style(style, units)
     if by == "variant":
         if metric is not None or max_rows != MAX_ROWS:
-            raise ValueError(
-                "metric and max_rows apply to by='node': choose a variant table's figures with columns"
-            )
-        own = {
-            k: {str(n): v for n, v in d.items()} if isinstance(d, Mapping) else d
-            for k, d in (extra or {}).items()
-        }
+            raise ValueError("metric and max_rows apply to by='node': choose a variant table's figures with columns")
+        own = {k: {str(n): v for n, v in d.items()} if isinstance(d, Mapping) else d for k, d in (extra or {}).items()}
         return Table(comparison.variants_grid(variants, first, columns, own, lower_is_better, look))
     if len(variants) != 2 or extra or lower_is_better:
         raise ValueError("by='node' takes exactly two reports, and neither extra nor lower_is_better")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from graphprof.core.collector import uncollected
 from graphprof.core.errors import check_choice, import_extra
 from graphprof.core.files import FilePath, write_file
 from graphprof.render import diagrams, html, latex, sheets, text
@@ -38,6 +39,7 @@ def _check_options(form: str, options: Iterable[str], allowed: Iterable[str] = (
         check_choice(f"option for {form}:", option, allowed)
 
 
+@uncollected
 def render_grid(grid: Grid, tablefmt: str, options: dict[str, Any], *, floating: bool = True) -> str:
     if tablefmt in ("text", "csv"):
         _check_options(tablefmt, options)
@@ -105,9 +107,7 @@ class Table:
         form = format_for(path, TABLE_SUFFIXES)
         if form in ("xlsx", "html"):
             _check_options(form, options)
-            write_file(
-                path, sheets.workbook(self._grid) if form == "xlsx" else html.html_document(self._grid)
-            )
+            write_file(path, sheets.workbook(self._grid) if form == "xlsx" else html.html_document(self._grid))
         else:
             write_file(path, self.render(form, **options) + ("" if form == "csv" else "\n"))
 

@@ -34,9 +34,7 @@ def compile_latex(program, tmp_path):
 
     def run(table, options=""):
         needs = table.splitlines()[0].partition("Needs ")[2].replace("no package", "")
-        source = (
-            f"\\documentclass[{options}]{{article}}{needs}\n\\begin{{document}}\n{table}\n\\end{{document}}\n"
-        )
+        source = f"\\documentclass[{options}]{{article}}{needs}\n\\begin{{document}}\n{table}\n\\end{{document}}\n"
         (tmp_path / "table.tex").write_text(source, encoding="ascii")
         for _ in range(2):  # longtable settles its widths on the second pass.
             command = [program("pdflatex"), "-interaction=nonstopmode", "-no-shell-escape", "table.tex"]
@@ -61,9 +59,7 @@ def browser(program):
                 chromium = driver.chromium.launch(executable_path=path)
                 page, problems = chromium.new_context(**context).new_page(), []
                 page.on("pageerror", lambda error: problems.append(str(error)))
-                page.on(
-                    "request", lambda r: r.url.startswith("http") and problems.append(f"asked for {r.url}")
-                )
+                page.on("request", lambda r: r.url.startswith("http") and problems.append(f"asked for {r.url}"))
                 page.goto(url)
                 result = script(page)
                 assert not problems

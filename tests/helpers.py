@@ -92,6 +92,4 @@ def column(report, metric):
 
 def awkward_report():
     clock = FakeClock()
-    return record(
-        Model(clock, 0.1, **{name: Model(clock, 0.01) for name in AWKWARD_NAMES}), clock, name="root"
-    )
+    return record(Model(clock, 0.1, **{name: Model(clock, 0.01) for name in AWKWARD_NAMES}), clock, name="root")

@@ -60,10 +60,7 @@ def test_summary_and_profile_of_factories(run, tmp_path):
     done = run("summary", "models:make", "--input-shape", "5,4", "--columns", "macs", "-f", "csv")
     assert (done.stdout.split(), done.stderr) == (["name,macs", "Sequential,40", "0,40"], "loading\n")
     assert (
-        run(
-            "profile", "models:make", "--input-from", "models:batch", "--repeats", "4", "-o", "out.json"
-        ).stdout
-        == ""
+        run("profile", "models:make", "--input-from", "models:batch", "--repeats", "4", "-o", "out.json").stdout == ""
     )
     totals = graphprof.load(tmp_path / "out.json").totals
     assert (totals.runs, totals.macs) == (4, 24)
@@ -134,9 +131,7 @@ def test_show_merges_and_neither_it_nor_compare_imports_torch(run):
     assert r"\caption{Mine}" in run("show", "base.json", "-f", "latex_booktabs", "--caption", "Mine").stdout
 
 
-@pytest.mark.parametrize(
-    ("other", "threshold", "status"), [("slow", "10", 1), ("slow", "150", 0), ("jitter", "1", 0)]
-)
+@pytest.mark.parametrize(("other", "threshold", "status"), [("slow", "10", 1), ("slow", "150", 0), ("jitter", "1", 0)])
 def test_compares_threshold_sets_the_exit_status(run, other, threshold, status):
     done = run("compare", "base.json", f"{other}.json", "--threshold", threshold, "--by", "node")
     assert (done.returncode, "worse than in base" in done.stderr) == (status, bool(status))

@@ -23,9 +23,7 @@ def test_variants_have_ratios_own_columns_and_the_best_in_bold(compile_latex):
         {"small": timed(a=1), "big": timed(a=4)}, baseline="big", extra=extra, lower_is_better=["Loss"]
     )
     assert table.to_dict()["speedup"] == pytest.approx([4, 1], rel=0.02)
-    small, big = (
-        [cell.strip() for cell in line.split("|")[2:-1]] for line in table.render("github").splitlines()[2:4]
-    )
+    small, big = ([cell.strip() for cell in line.split("|")[2:-1]] for line in table.render("github").splitlines()[2:4])
     assert [cell.startswith("**") for cell in small] == [True, False, True, True, False, True]
     assert [cell for cell in big if cell.startswith("**")] == ["**0.9**"]
     for siunitx in (False, True):

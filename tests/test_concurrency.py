@@ -138,9 +138,7 @@ def test_attach_reset_and_detach_during_traffic():
 
 
 def fan():
-    return Sleeper(
-        0.1, {"slow": Sleeper(0.5), "quick": Sleeper(0.1, {"inner": Sleeper(0.2)})}, {"last": Sleeper(0.4)}
-    )
+    return Sleeper(0.1, {"slow": Sleeper(0.5), "quick": Sleeper(0.1, {"inner": Sleeper(0.2)})}, {"last": Sleeper(0.4)})
 
 
 def test_1000_concurrent_requests_do_not_mix(clock):

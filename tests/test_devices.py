@@ -119,9 +119,7 @@ def test_reports_carry_device_totals_and_the_configuration(clock):
 
 def lopsided():
     sizes = [(8, 8192), (8192, 8192), (8192, 8)]
-    return torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes)).cuda(), torch.ones(
-        8192, 8, device="cuda"
-    )
+    return torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes)).cuda(), torch.ones(8192, 8, device="cuda")
 
 
 @needs_gpu

@@ -83,9 +83,7 @@ def test_discovery_runs_none_of_an_objects_code():
     assert names(root) == ["Model", "touchy", "lazy.inner"]
 
 
-@pytest.mark.parametrize(
-    "shape", [list, lambda items: dict(enumerate(items)), lambda items: [items[:1000]] + [items]]
-)
+@pytest.mark.parametrize("shape", [list, lambda items: dict(enumerate(items)), lambda items: [items[:1000]] + [items]])
 def test_data_is_probed_and_not_crawled(shape):
     root = Model(None)
     root.data = shape([(1.5,)] * 1_000_000 + [Model(None)])
@@ -118,9 +116,7 @@ def test_an_adapter_teaches_entries_stages_and_children(clock):
             self.load()
             inner.predict()
 
-    graphprof.register_adapter(
-        Engine, entries=["run"], stages=["load"], children=lambda engine: [("core", inner)]
-    )
+    graphprof.register_adapter(Engine, entries=["run"], stages=["load"], children=lambda engine: [("core", inner)])
     engine = Engine()
     with graphprof.Profiler(engine, clock=clock) as profiler:
         engine.run()

@@ -72,9 +72,7 @@ def test_html_keeps_names_and_has_no_script_or_fixed_colour(table):
 
 def test_rst_keeps_names(table):
     core = pytest.importorskip("docutils.core")
-    html = core.publish_parts(table.render("rst"), writer="html5", settings_overrides={"halt_level": 2})[
-        "body"
-    ]
+    html = core.publish_parts(table.render("rst"), writer="html5", settings_overrides={"halt_level": 2})["body"]
     assert [row[0].strip() for row in Cells(html).rows[2:]] == ON_ONE_LINE
 
 
@@ -101,9 +99,7 @@ def test_the_terminal_gets_colour_guides_and_bars_within_its_width(table, clock,
     assert "\u2588" in plain
     wide = record(documented_pipeline(clock), clock, name="long" * 30).table(columns=["time", "type"])
     for box in ("simple", "rounded", "ascii", "none"):
-        styled = record(documented_pipeline(clock), clock, name="long" * 30).table(
-            style=graphprof.Style(box=box)
-        )
+        styled = record(documented_pipeline(clock), clock, name="long" * 30).table(style=graphprof.Style(box=box))
         assert max(map(cell_len, on_terminal(styled, color_system=None).splitlines())) <= 80
     assert "Too narrow for" in on_terminal(wide, color_system=None)
     monkeypatch.delenv("NO_COLOR", raising=False)
@@ -124,9 +120,7 @@ def test_xlsx_and_pandas(table, tmp_path):
     openpyxl = pytest.importorskip("openpyxl")
     table.save(tmp_path / "t.xlsx")
     rows = list(openpyxl.load_workbook(tmp_path / "t.xlsx").active.rows)[2:]
-    assert [(row[0].value, row[0].data_type, row[2].value) for row in rows] == [
-        (n, "s", 0.01) for n in AWKWARD_NAMES
-    ]
+    assert [(row[0].value, row[0].data_type, row[2].value) for row in rows] == [(n, "s", 0.01) for n in AWKWARD_NAMES]
     assert table.to_pandas()["net_s"].sum() == pytest.approx(0.1 + 0.01 * len(AWKWARD_NAMES))
 
 
@@ -168,17 +162,12 @@ def test_latex_is_ready_for_a_paper(compile_latex, clock, siunitx):
     assert "Measured on" in text and "(s)" in text and "Overfull" not in log
     total = next(line for line in text.splitlines() if line.strip().startswith("Total"))
     assert total.replace(" ", "") == "Total3.50(0.10)3.50\xb10.1010.50\u2013"
-    assert (
-        "Table 1: A bold claim"
-        in compile_latex(table.render("latex_booktabs", caption=r"A \textbf{bold} claim"))[0]
-    )
+    assert "Table 1: A bold claim" in compile_latex(table.render("latex_booktabs", caption=r"A \textbf{bold} claim"))[0]
 
 
 @pytest.mark.parametrize("rows", [0, 48, 150])
 def test_latex_tables_of_any_length_fit_the_page(compile_latex, clock, rows):
-    model = Model(
-        clock, **{f"a.rather.long.name.of.a.layer.in.the.model.{i}x": Model(clock, i) for i in range(150)}
-    )
+    model = Model(clock, **{f"a.rather.long.name.of.a.layer.in.the.model.{i}x": Model(clock, i) for i in range(150)})
     table = record(model, clock, runs=int(rows > 0)).table(max_rows=rows or None)
     text, log = compile_latex(table.render("latex_booktabs"))
     assert "Overfull" not in log and "too large" not in log
@@ -230,9 +219,7 @@ def test_chromium_reads_the_trace(browser, parallel, tmp_path):
         return [...process.threads.values()].map(thread => thread.entries.map(e => [e.name, e.ts, e.dur]));
     }"""
     text = (tmp_path / "run.trace.json").read_text()
-    tracks = browser(
-        "devtools://devtools/bundled/devtools_app.html", lambda page: page.evaluate(script, text)
-    )
+    tracks = browser("devtools://devtools/bundled/devtools_app.html", lambda page: page.evaluate(script, text))
     spans = [["Sleeper", 0, 6e5], ["inner", 2e5, 2e5], ["quick", 1e5, 3e5], ["slow", 1e5, 5e5]]
     assert sorted(tracks) == [[span] for span in spans]
 
@@ -265,26 +252,22 @@ def test_tvms_json_and_csv_are_written_with_net_times(clock, tmp_path):
     document = json.loads((tmp_path / "tvm.json").read_text())
     assert list(document) == ["calls", "device_metrics", "configuration"]
     assert document["calls"][2] == {
-        **{"Name": {"string": "model_a"}, "Duration (us)": {"microseconds": 2e6}, "Count": {"count": 2}},
-        **{
+        "Name": {"string": "model_a"}, "Duration (us)": {"microseconds": 2e6}, "Count": {"count": 2},
+
             "Percent": {"percent": 200 / 3.5},
             "Device": {"string": "cpu0"},
-            "Argument Shapes": {"string": ""},
-        },
+            "Argument Shapes": {"string": ""}
+        ,
     }
     assert graphprof.load(tmp_path / "tvm.json").graph.nodes["model_a"]["net_s"] == 2.0
-    assert (
-        report.render("tvm-csv").splitlines()[0] == "Argument Shapes,Count,Device,Duration (us),Name,Percent"
-    )
+    assert report.render("tvm-csv").splitlines()[0] == "Argument Shapes,Count,Device,Duration (us),Name,Percent"
 
 
 def test_tvms_documented_form_is_read(tmp_path):
     call = {"Name": "fused_dense", "Duration (us)": {"microseconds": 10.5}, "Percent": {"percent": 10.5}}
     path = tmp_path / "tvm.json"
     path.write_text(
-        json.dumps(
-            {"calls": [call, call], "device_metrics": {"cpu0": {"Duration (us)": {"microseconds": 100}}}}
-        )
+        json.dumps({"calls": [call, call], "device_metrics": {"cpu0": {"Duration (us)": {"microseconds": 100}}}})
     )
     node = graphprof.load(path).graph.nodes["fused_dense"]
     assert (node["calls"], node["net_pct"], node["p50_s"]) == (2, 21.0, None)

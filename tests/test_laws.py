@@ -17,9 +17,7 @@ SIZE = 6
 # A call: its node, its own milliseconds, whether it enters through a second method, and its callees.
 calls = st.recursive(
     st.tuples(st.integers(0, SIZE - 1), st.integers(0, 9), st.booleans(), st.just([])),
-    lambda inner: st.tuples(
-        st.integers(0, SIZE - 1), st.integers(0, 9), st.booleans(), st.lists(inner, max_size=4)
-    ),
+    lambda inner: st.tuples(st.integers(0, SIZE - 1), st.integers(0, 9), st.booleans(), st.lists(inner, max_size=4)),
     max_leaves=20,
 )
 cuts = st.fixed_dictionaries(
@@ -179,9 +177,7 @@ def test_every_cost_has_one_owner(drawn, requests, pick):
             assert sum(report.table("ops", **listing).to_dict()["flops"]) == report.totals.flops
 
 
-@given(
-    st.sampled_from(["view", "columns", "sort", "units", "depth", "fold", "max_rows"]), st.text(min_size=1)
-)
+@given(st.sampled_from(["view", "columns", "sort", "units", "depth", "fold", "max_rows"]), st.text(min_size=1))
 def test_nothing_is_accepted_and_ignored(option, text):
     clock = FakeClock()
     with (

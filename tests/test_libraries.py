@@ -29,9 +29,7 @@ def test_a_scikit_learn_pipeline(data):
 
     columns = [("scale", preprocessing.StandardScaler(), [0, 1]), ("pca", decomposition.PCA(1), [2, 3])]
     forest = ensemble.RandomForestClassifier(60, n_jobs=2, random_state=0)
-    model = pipeline.Pipeline([("features", compose.ColumnTransformer(columns)), ("forest", forest)]).fit(
-        *data
-    )
+    model = pipeline.Pipeline([("features", compose.ColumnTransformer(columns)), ("forest", forest)]).fit(*data)
     plain, saved = model.predict(data[0]), len(pickle.dumps(model))
     with graphprof.Profiler(model) as profiler:
         assert not hasattr(model, "transform")
@@ -161,9 +159,7 @@ def test_whisper_runs_its_encoder_under_two_callers(transformers):
 
 @pytest.mark.download
 def test_a_list_of_strings_in_and_an_array_out():
-    model = pytest.importorskip("sentence_transformers").SentenceTransformer(
-        "sentence-transformers/all-MiniLM-L6-v2"
-    )
+    model = pytest.importorskip("sentence_transformers").SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
     report = graphprof.summary(model, ["one secret", "another"])
     assert (report.totals.input_shape, report.totals.output_shape) == ("list[2]", "float32[2, 384]")
     assert report.graph.nodes["0.model"]["calls"] == report.graph.nodes["0.processor"]["calls"] == 1

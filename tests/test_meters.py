@@ -27,9 +27,7 @@ class Calls(nn.Module):
 
 def test_a_layer_under_two_parents_or_run_three_times():
     layer = nn.Linear(4, 4)
-    report = graphprof.summary(
-        nn.Sequential(nn.Sequential(layer, layer), nn.Sequential(layer)), torch.ones(1, 4)
-    )
+    report = graphprof.summary(nn.Sequential(nn.Sequential(layer, layer), nn.Sequential(layer)), torch.ones(1, 4))
     assert (report.totals.params, report.totals.per_path_params, report.totals.macs) == (20, 60, 48)
     assert column(report, "macs") == {"Sequential": 48, "0": 32, "1": 16, "0.0": 48}
     assert report.table(columns="macs").to_dict()["macs"] == [48, 32, 32, 16, 16]
@@ -69,9 +67,7 @@ def test_timing_never_runs_under_the_meters(clock):
 
 
 def test_a_branch_that_was_only_timed_is_unknown():
-    model = Calls(
-        lambda self, x, rare: (self.rare if rare else self.usual)(x), rare=nn.Linear(2, 2), usual=nn.ReLU()
-    )
+    model = Calls(lambda self, x, rare: (self.rare if rare else self.usual)(x), rare=nn.Linear(2, 2), usual=nn.ReLU())
     with graphprof.Profiler(model) as profiler:
         model(torch.ones(2), True)
         with profiler.metering():
@@ -94,9 +90,7 @@ def test_an_op_without_a_rule_is_named_until_it_has_one():
 
 
 def test_frozen_half_tied_and_unused_parameters():
-    model = Calls(
-        lambda self, x: self.b(self.a(x)), a=nn.Linear(4, 4), b=nn.Linear(4, 4), spare=nn.Linear(4, 1)
-    ).half()
+    model = Calls(lambda self, x: self.b(self.a(x)), a=nn.Linear(4, 4), b=nn.Linear(4, 4), spare=nn.Linear(4, 1)).half()
     model.b.weight = model.a.weight
     model.a.bias.requires_grad_(False)
     report = graphprof.summary(model, torch.ones(1, 4).half())
@@ -118,9 +112,7 @@ def test_frozen_half_tied_and_unused_parameters():
     ],
 )
 def test_a_parameter_used_indirectly_has_run(use):
-    assert (
-        graphprof.summary(Calls(use, w=nn.Parameter(torch.ones(2, 2))), torch.ones(2, 2)).totals.unused == ()
-    )
+    assert graphprof.summary(Calls(use, w=nn.Parameter(torch.ones(2, 2))), torch.ones(2, 2)).totals.unused == ()
 
 
 def quantize(model, dtype=torch.qint8):
@@ -162,9 +154,7 @@ def test_pruned_models_show_effective_counts():
     assert "50 after pruning" in report.overview()
 
 
-@pytest.mark.parametrize(
-    "make", [torch.optim.AdamW, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9), torch.optim.SGD]
-)
+@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9), torch.optim.SGD])
 def test_optimizer_state_is_the_same_before_and_after_its_first_step(make):
     model = nn.Linear(10, 10)
     optimizer = make(model.parameters())
@@ -177,9 +167,7 @@ def test_optimizer_state_is_the_same_before_and_after_its_first_step(make):
 
 
 def test_views_and_in_place_results_are_not_counted_twice():
-    model = nn.Sequential(
-        nn.Linear(10, 100), nn.ReLU(inplace=True), nn.Flatten(0), nn.Tanh(), nn.BatchNorm1d(1)
-    )
+    model = nn.Sequential(nn.Linear(10, 100), nn.ReLU(inplace=True), nn.Flatten(0), nn.Tanh(), nn.BatchNorm1d(1))
     report = graphprof.summary(model[:4], torch.ones(1, 10))
     assert column(report, "output_bytes") == {"Sequential": 400, "0": 400, "1": 0, "2": 0, "3": 400}
     assert column(report, "peak_bytes") == {"Sequential": 800, "0": 400, "1": 0, "2": 0, "3": 400}
@@ -215,9 +203,7 @@ def in_thread(function):
     thread.join()
 
 
-@pytest.mark.parametrize(
-    "spawn", [in_pool, in_thread, lambda function: asyncio.run(asyncio.to_thread(function))]
-)
+@pytest.mark.parametrize("spawn", [in_pool, in_thread, lambda function: asyncio.run(asyncio.to_thread(function))])
 def test_meters_follow_the_work_into_threads(spawn):
     model = Calls(lambda self, x: spawn(lambda: self.inner(x @ x)), inner=nn.Linear(4, 2))
     assert column(graphprof.summary(model, torch.ones(4, 4)), "net_macs") == {"Calls": 64, "inner": 32}

@@ -40,9 +40,7 @@ class Restless(nn.Module):
 
 
 @pytest.mark.parametrize("door", [graphprof.summary, functools.partial(graphprof.profile, repeats=2)])
-@pytest.mark.parametrize(
-    ("mode", "fails"), list(itertools.product(["eval", "train", "as-is"], [False, True]))
-)
+@pytest.mark.parametrize(("mode", "fails"), list(itertools.product(["eval", "train", "as-is"], [False, True])))
 def test_the_model_the_inputs_and_the_random_streams_are_left_as_they_were(door, mode, fails):
     model, batch = Restless(fails), {"x": torch.randn(3, 4), "array": np.zeros(2), "items": []}
 

@@ -18,9 +18,7 @@ from torch.utils._pytree import tree_leaves
 from graphprof.meters.dispatch import unwatched, watch_ops
 from graphprof.meters.rules import OpCost, find, register_rule
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 aten = torch.ops.aten
 GRAD_MODES = (torch.enable_grad, torch.no_grad, torch.inference_mode)
 
@@ -283,9 +281,7 @@ def test_rules_of_kernels_that_only_cuda_can_run():
     together = price(aten._flash_attention_forward, *qkv, offsets, offsets, 5, 5, 0.0, False, False)
     assert together == tuple(map(sum, zip(*apart, strict=True)))
     # Offsets with no values leave the cost unknown, and raise nothing.
-    assert (
-        price(aten._flash_attention_forward, *qkv, *[offsets.to("meta")] * 2, 5, 5, 0.0, False, False) is None
-    )
+    assert price(aten._flash_attention_forward, *qkv, *[offsets.to("meta")] * 2, 5, 5, 0.0, False, False) is None
 
 
 def test_low_precision_and_grouped_products():
@@ -329,9 +325,7 @@ def test_static_quantization_keeps_the_count():
         nn.MaxPool2d(2),
         nn.Flatten(),
     )
-    model = nn.Sequential(
-        quantization.QuantStub(), *layers, nn.Linear(8, 3), quantization.DeQuantStub()
-    ).eval()
+    model = nn.Sequential(quantization.QuantStub(), *layers, nn.Linear(8, 3), quantization.DeQuantStub()).eval()
     model.qconfig, x = quantization.default_qconfig, randn(1, 4, 5, 5)
     observed = quantization.prepare(quantization.fuse_modules(model, [["1", "2"]]))
     observed(x)
@@ -506,9 +500,7 @@ def test_control_flow_counts_what_ran(mode):
         for taken, macs in ((True, 48), (False, 96)):
             branches = lambda x, w: x @ w, lambda x, w: x @ w @ w
             assert count(torch.cond, torch.tensor(taken), *branches, (x, w)) == (macs, 0)
-        assert (
-            count(while_loop, lambda i, x: i < 3, lambda i, x: (i + 1, x @ w), (torch.tensor(0), x))[0] == 144
-        )
+        assert count(while_loop, lambda i, x: i < 3, lambda i, x: (i + 1, x @ w), (torch.tensor(0), x))[0] == 144
         assert count(map, lambda row, w: row @ w, x, w) == (48, 0)
         # torch 2.9 runs the body of a scan once more, to learn its shapes.
         assert count(scan, lambda c, row: (c + row, row @ w), x[0], x)[0] in (48, 64)

@@ -36,18 +36,14 @@ def test_sorting_folding_searching_and_zooming(browser, tmp_path, clock):
         assert names(page) == ["Model", "model_c"]
         assert page.locator("#flame div").count() == 6
         page.click("#flame >> text=model_d")
-        return [
-            bar.evaluate("bar => parseFloat(bar.style.width)") for bar in page.locator("#flame div").all()
-        ]
+        return [bar.evaluate("bar => parseFloat(bar.style.width)") for bar in page.locator("#flame div").all()]
 
     widths = visit(browser, record(documented_pipeline(clock), clock), tmp_path, script)
     assert [round(width) for width in widths] == [100, 100, 91]
 
 
 def test_5000_nodes_put_few_elements_on_the_page(browser, tmp_path, clock):
-    groups = {
-        f"g{g}": Model(clock, **{f"g{g}m{m}": Model(clock, 0.001) for m in range(99)}) for g in range(50)
-    }
+    groups = {f"g{g}": Model(clock, **{f"g{g}m{m}": Model(clock, 0.001) for m in range(99)}) for g in range(50)}
 
     def script(page):
         page.click("#expand")

@@ -243,9 +243,7 @@ def test_compiled_modules_are_leaves_and_are_not_recompiled(in_place):
     backend, body = Backend(), small()
     if in_place:
         body.compile(backend=backend, fullgraph=True)
-    model = nn.Sequential(
-        body if in_place else torch.compile(body, backend=backend, fullgraph=True), nn.Linear(2, 2)
-    )
+    model = nn.Sequential(body if in_place else torch.compile(body, backend=backend, fullgraph=True), nn.Linear(2, 2))
     plain = model(X)
     with graphprof.Profiler(model) as profiler:
         assert torch.equal(model(X), plain)

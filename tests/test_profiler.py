@@ -18,9 +18,7 @@ NET = {"pipeline": 5.7, "model_b": 14.3, "model_c": 20.0, "model_d": 2.9, "model
 
 
 def net_percentages(summary):
-    return {
-        name: round(pct, 1) for name, pct in zip(summary["Name"], summary["Net percentage %"], strict=True)
-    }
+    return {name: round(pct, 1) for name, pct in zip(summary["Name"], summary["Net percentage %"], strict=True)}
 
 
 @pytest.mark.parametrize("runs", [1, 5])
@@ -157,11 +155,7 @@ def test_dependencies_stages_and_sections(clock):
     report = profiler.report()
     expected = {"hidden": 1, "reranker.prepare": 4, "retrieve": 8, "format": 16, "tidy": 32}
     assert {name: net for name, net in column(report, "net_s").items() if net} == expected
-    assert (
-        report.graph.edges["retrieve", "hidden"]["calls"]
-        == report.graph.edges["format", "tidy"]["calls"]
-        == 1
-    )
+    assert report.graph.edges["retrieve", "hidden"]["calls"] == report.graph.edges["format", "tidy"]["calls"] == 1
 
 
 def test_several_roots_share_the_percentages(clock):
@@ -221,9 +215,7 @@ def test_summary_options(clock):
 def test_the_dict_is_whole_and_the_text_keeps_to_the_budget(clock):
     report = record(Model(clock, **{f"m{i}x": Model(clock, i) for i in range(200)}), clock)
     assert len(report.summary()["Name"]) == 201
-    assert (
-        sum(line.startswith("|") for line in report.summary(True, tablefmt="github").splitlines()) == 2 + 48
-    )
+    assert sum(line.startswith("|") for line in report.summary(True, tablefmt="github").splitlines()) == 2 + 48
 
 
 class NoEntry:

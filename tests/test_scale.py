@@ -115,9 +115,7 @@ def test_a_chain_200_deep(clock):
 
 
 def test_20000_nodes(clock):
-    groups = {
-        f"g{g}": Model(clock, **{f"g{g}m{m}": Model(clock, 0.001) for m in range(199)}) for g in range(100)
-    }
+    groups = {f"g{g}": Model(clock, **{f"g{g}m{m}": Model(clock, 0.001) for m in range(199)}) for g in range(100)}
     report = record(Model(clock, **groups), clock)
     assert report.graph.number_of_nodes() == 20_001
     assert sum(report.table(columns="net_s").to_dict()["net_s"]) == pytest.approx(19.9)

@@ -36,9 +36,7 @@ def test_a_report_of_format_1_opens_whole():
 
 
 def test_saving_and_pickling_lose_nothing(tmp_path):
-    report = graphprof.profile(
-        torch.nn.Sequential(torch.nn.Linear(2, 2)), repeats=3, values=True, shapes=True
-    )
+    report = graphprof.profile(torch.nn.Sequential(torch.nn.Linear(2, 2)), repeats=3, values=True, shapes=True)
     report.save(tmp_path / "run.JSON")
     for twin in (graphprof.load(tmp_path / "run.JSON"), pickle.loads(pickle.dumps(report))):
         assert twin._recording == report._recording
@@ -159,9 +157,7 @@ dist.destroy_process_group()
 """
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     options = {"cwd": Path(__file__).parent, "env": environment}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", script, str(rank), tmp_path], **options) for rank in (0, 1)
-    ]
+    ranks = [subprocess.Popen([sys.executable, "-c", script, str(rank), tmp_path], **options) for rank in (0, 1)]
     assert [rank.wait(120) for rank in ranks] == [0, 0]
     report = graphprof.load(tmp_path / "1.json")
     assert column(report, "slowest_rank") == {"Model": 0, "load": 0, "compute": 1}

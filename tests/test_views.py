@@ -130,9 +130,7 @@ def test_folding_does_not_hide_the_one_slow_block(clock):
 
 def test_the_tree_opens_where_the_cost_is(clock):
     def branch(name, seconds):
-        return Model(
-            clock, **{f"{name}_{letter}": Model(clock, seconds * (letter == "q")) for letter in "opqrst"}
-        )
+        return Model(clock, **{f"{name}_{letter}": Model(clock, seconds * (letter == "q")) for letter in "opqrst"})
 
     report = record(Model(clock, cheap=branch("c", 0.001), dear=branch("d", 1), free=branch("f", 0)), clock)
     assert report.table(max_rows=6).to_dict()["name"] == [
@@ -225,9 +223,7 @@ def test_the_values_view():
         (x[3:], "not finite"),
         (x[:0], "empty"),
     ]:
-        assert graphprof.summary(nn.Identity(), value, values=True).table("values").to_dict()["state"] == [
-            state
-        ]
+        assert graphprof.summary(nn.Identity(), value, values=True).table("values").to_dict()["state"] == [state]
 
 
 @pytest.mark.parametrize(

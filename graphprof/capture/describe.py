@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,38 +15,43 @@ from graphprof.capture.discovery import Found
 from graphprof.capture.torchstate import loaded_torch
 from graphprof.core.recording import Node
 
-_SETTINGS = frozenset(
-    """in_features out_features in_channels out_channels kernel_size stride padding dilation groups
+_SETTING_NAMES = """in_features out_features in_channels out_channels kernel_size stride padding dilation groups
     num_features normalized_shape num_groups num_embeddings embedding_dim embed_dim num_heads input_size
-    hidden_size num_layers bidirectional output_size""".split()  # noqa: SIM905
-)
+    hidden_size num_layers bidirectional output_size"""
+_SETTINGS = frozenset(_SETTING_NAMES.split())
 _PLAIN = (int, bool, tuple, str)
 
 
-def first_weights(found: Found) -> Iterator[Any]:
-    """One weight from each module that the node holds."""
-    for _, held in found.holds:
-        if "_parameters" not in held.__dict__:
-            yield held
-            continue
-        for weight in (*held._parameters.values(), *held._buffers.values()):
-            if weight is not None:
-                yield weight
-                break
+def first_weights(nodes: Sequence[Found]) -> list[tuple[int, Any]]:
+    """One weight from each module that has any, with the index of the node that holds it."""
+    weights = []
+    for index, found in enumerate(nodes):
+        for _, held in found.holds:
+            state = held.__dict__
+            if "_parameters" not in state:
+                weights.append((index, held))
+            elif state["_parameters"] or state["_buffers"]:
+                for weight in (*state["_parameters"].values(), *state["_buffers"].values()):
+                    if weight is not None:
+                        weights.append((index, weight))
+                        break
+    return weights
 
 
 def _details(state: dict[str, Any]) -> str:
-    parts = [f"{key}={value}" for key, value in state.items() if key in _SETTINGS and type(value) in _PLAIN]
+    settings = [(key, state[key]) for key in filter(_SETTINGS.__contains__, list(state))]
     if "bias" in state["_parameters"]:
-        parts.append(f"bias={state['_parameters']['bias'] is not None}")
-    return ", ".join(parts)
+        settings.append(("bias", state["_parameters"]["bias"] is not None))
+    return ", ".join([f"{key}={value}" for key, value in settings if type(value) in _PLAIN]) if settings else ""
 
 
 def describe_nodes(nodes: Sequence[Found]) -> tuple[Node, ...]:
     """A node without weights is on the device of its children if they agree, else on its parent's."""
-    devices = [next((str(weight.device) for weight in first_weights(found)), "") for found in nodes]
+    devices = [""] * len(nodes)
+    for index, weight in reversed(first_weights(nodes)):
+        devices[index] = "cpu" if weight.is_cpu else str(weight.device)
     for index in reversed(range(len(nodes))):
-        if not devices[index] and nodes[index].holds:
+        if not devices[index] and nodes[index].declares and nodes[index].holds:
             below = {devices[child] for child in nodes[index].declares} - {""}
             devices[index] = below.pop() if len(below) == 1 else ""
     described = []
@@ -58,9 +63,7 @@ def describe_nodes(nodes: Sequence[Found]) -> tuple[Node, ...]:
             for child in found.declares:
                 devices[child] = devices[child] or devices[index]
         device = devices[index] or "cpu"
-        described.append(
-            Node(found.name, found.type, tuple(found.declares), device, details, mode, found.opaque)
-        )
+        described.append(Node(found.name, found.type, tuple(found.declares), device, details, mode, found.opaque))
     return tuple(described)
 
 

@@ -130,6 +130,4 @@ class DeviceChoice:
         indices = {weight.get_device() for weight in self._weights if weight.is_cuda}
         if not self._weights:  # Nothing tells where it computes, and events are right for host work too.
             indices = {torch.cuda.current_device()}
-        return [
-            self._gpus.get(index) or self._gpus.setdefault(index, Cuda(index)) for index in sorted(indices)
-        ]
+        return [self._gpus.get(index) or self._gpus.setdefault(index, Cuda(index)) for index in sorted(indices)]

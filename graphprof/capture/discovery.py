@@ -62,8 +62,7 @@ class Discovery:
     def add_root(self, model: Any, name: str | None, methods: Iterable[str], *, alone: bool) -> None:
         if isinstance(model, type):
             raise TypeError(f"expected a model, not the class {model.__name__}: make an instance of it first")
-        named = name or self._key(self._unwrapped(model)) or type(model).__name__
-        index = self._add(model, named)
+        index = self._add(model, name or type(model).__name__, insist=name is not None)
         root = self.nodes[index]
         if alone:
             root.prefix = ""
@@ -75,7 +74,7 @@ class Discovery:
     def add_dependency(self, name: str, model: Any) -> None:
         if not self._is_model(model):
             raise no_entry(f"dependency {name!r}", model)
-        self.nodes[self.roots[0]].declares.append(self._add(model, self._key(self._unwrapped(model)) or name))
+        self.nodes[self.roots[0]].declares.append(self._add(model, name))
 
     def add_node(self, name: str, type_name: str, model: Any = None) -> int:
         if len(self.nodes) >= MAX_NODES:
@@ -131,11 +130,7 @@ class Discovery:
 
     def _add_stage(self, owner: Found, holder: Any, method: str, name: str) -> None:
         for stage in map(self.nodes.__getitem__, owner.declares):
-            if (
-                stage.type == "stage"
-                and stage.entries[0].holder is holder
-                and stage.entries[0].method == method
-            ):
+            if stage.type == "stage" and stage.entries[0].holder is holder and stage.entries[0].method == method:
                 return
         owner.declares.append(self.add_node(name, "stage"))
         self.nodes[-1].entries.append(Entry(holder, method, method))
@@ -144,9 +139,7 @@ class Discovery:
         for step in path.split(".") if path else ():
             kind = self._kind(thing)
             modules = state_of(thing).get("_modules", {}) if kind.is_module else {}
-            thing = {**dict(_items(thing) if kind.is_collection else kind.attributes(thing)), **modules}.get(
-                step
-            )
+            thing = {**dict(_items(thing) if kind.is_collection else kind.attributes(thing)), **modules}.get(step)
         return thing
 
     def _kind(self, thing: Any) -> Kind:
@@ -155,30 +148,20 @@ class Discovery:
 
     def _is_model(self, thing: Any) -> bool:
         kind = self._kind(thing)
-        return thing is not self._clock and bool(
-            kind.entries_of(thing) or kind.adapter.wraps or kind.adapter.stages
-        )
+        return thing is not self._clock and bool(kind.entries_of(thing) or kind.adapter.wraps or kind.adapter.stages)
 
-    def _unwrapped(self, model: Any) -> Any:
-        wraps = self._kind(model).adapter.wraps
-        return state_of(model)[wraps] if wraps else model
-
-    def _key(self, model: Any) -> str | None:
-        key = state_of(model).get("configuration_key", self._kind(model).class_state.get("configuration_key"))
-        return key if type(key) is str else None
-
-    def _add(self, model: Any, name: str) -> int:
+    def _add(self, model: Any, name: str, insist: bool = False) -> int:
+        """A `configuration_key` outranks `name`, unless the user gave that."""
         if id(model) in self._by_id:
             return self._by_id[id(model)]
         kind = self._kind(model)
         entries = [Entry(model, method, method) for method in kind.entries_of(model)]
         if kind.adapter.wraps:
-            index = self._add(self._unwrapped(model), name)
-            self.nodes[index].entries += [
-                entry._replace(method=f"wrapped {entry.method}") for entry in entries
-            ]
+            index = self._add(state_of(model)[kind.adapter.wraps], name, insist)
+            self.nodes[index].entries += [entry._replace(method=f"wrapped {entry.method}") for entry in entries]
         else:
-            index = self.add_node(name, kind.cls.__name__, model)
+            key = state_of(model).get("configuration_key", kind.class_state.get("configuration_key"))
+            index = self.add_node(key if type(key) is str and key and not insist else name, kind.cls.__name__, model)
             node = self.nodes[index]
             node.entries, node.opaque = entries, kind.adapter.opaque
             if kind.is_module:
@@ -199,13 +182,10 @@ class Discovery:
         if declared is not None and has_method(declared, "items"):
             for key, dependency in declared.items():
                 if self._is_model(dependency):
-                    name = self._key(self._unwrapped(dependency)) or str(key)
-                    node.declares.append(self._add(dependency, name))
+                    node.declares.append(self._add(dependency, str(key)))
         self._search_inside(node, model, kind, "", {id(model), id(declared)}, 0)
 
-    def _search_inside(
-        self, node: Found, thing: Any, kind: Kind, path: str, seen: set[int], depth: int
-    ) -> None:
+    def _search_inside(self, node: Found, thing: Any, kind: Kind, path: str, seen: set[int], depth: int) -> None:
         if kind.is_module:
             node.holds.append((path, thing))
         if kind.adapter.children:
@@ -235,19 +215,14 @@ class Discovery:
         if type(thing) is MethodType:
             thing = thing.__self__
         kind = self._kind(thing)
-        if kind.may_be_model and self._is_model(thing):
+        if (kind.is_module and kind.entries) or (kind.may_be_model and self._is_model(thing)):
             if thing is not node.model:
-                name = self._key(self._unwrapped(thing)) or node.prefix + path
-                node.declares.append(self._add(thing, name))
+                node.declares.append(self._add(thing, node.prefix + path))
         elif issubclass(kind.cls, self._parameter):
             if not self._kind(node.model).is_module:  # A module's own are in `_parameters`.
                 node.holds.append((path, thing))
         elif kind.is_module or kind.is_collection or kind.is_record:
-            if (
-                id(thing) in seen
-                or id(thing) in self._barren
-                or (depth >= _MAX_NESTING and not kind.is_module)
-            ):
+            if id(thing) in seen or id(thing) in self._barren or (depth >= _MAX_NESTING and not kind.is_module):
                 return
             seen.add(id(thing))
             before = len(node.declares) + len(node.holds)
@@ -311,9 +286,7 @@ def has_method(thing: Any, name: str) -> bool:
 def _public_methods(cls: type) -> Iterator[str]:
     for base in cls.__mro__:
         if base.__module__ != "torch.nn.modules.module":
-            yield from (
-                n for n, member in vars(base).items() if type(member) is FunctionType and n[:2] != "__"
-            )
+            yield from (n for n, member in vars(base).items() if type(member) is FunctionType and n[:2] != "__")
 
 
 def are_roots(model: Any) -> bool:

@@ -72,16 +72,14 @@ class Kind:
         )
         self.entry_names = (*ENTRIES, *self.adapter.entries)
         members: dict[str, Any] = {}
-        for base in reversed(cls.__mro__) if self.may_be_model or self.is_record else ():
-            members.update(base.__dict__)
-        self.entries = [
-            name for name in self.entry_names if name in members and self._enters(name, members[name])
-        ]
-        self.slots = {
-            name: member
-            for name, member in (members.items() if "__slots__" in members else ())
-            if type(member) is MemberDescriptorType
-        }
+        self.slots: dict[str, Any] = {}
+        wanted = {*self.entry_names, "configuration_key", "model_dependencies", "__slots__"}
+        for base in cls.__mro__[-2::-1] if self.may_be_model or self.is_record else ():
+            own = base.__dict__
+            members.update({name: own[name] for name in own.keys() & wanted})
+            if "__slots__" in own:
+                self.slots.update({name: slot for name, slot in own.items() if type(slot) is MemberDescriptorType})
+        self.entries = [name for name in self.entry_names if name in members and self._enters(name, members[name])]
         self.class_state = {
             name: members[name] for name in ("configuration_key", "model_dependencies") if name in members
         }
@@ -95,9 +93,7 @@ class Kind:
 
     def _enters(self, name: str, member: Any) -> bool:
         if name == "__call__":
-            return (
-                not self.is_module and not self.cls.__name__.endswith(_HELPER_SUFFIXES) and is_method(member)
-            )
+            return not self.is_module and not self.cls.__name__.endswith(_HELPER_SUFFIXES) and is_method(member)
         return is_method(member) and getattr(member, "__name__", "") != "_forward_unimplemented"
 
     def entries_of(self, thing: Any) -> list[str]:
@@ -116,8 +112,13 @@ class Kind:
     def attributes(self, thing: Any) -> list[tuple[str, Any]]:
         """The attributes that might hold something."""
         skipped = _MODULE_STATE if self.is_module else ()
-        state = state_of(thing).copy()
-        found = [item for item in state.items() if item[0] not in skipped and type(item[1]) not in _SCALARS]
+        found = [
+            (name, value)
+            for name, value in state_of(thing).copy().items()
+            if name not in skipped
+            and type(value) not in _SCALARS
+            and not (type(value) is tuple and len(value) < 8 and _SCALARS.issuperset(map(type, value)))
+        ]
         for name, slot in self.slots.items():
             try:
                 found.append((name, slot.__get__(thing)))

@@ -100,9 +100,7 @@ class Window:
         self.cut: int | None = None
         self.log: list[int] = []
         self.lanes: list[tuple[int, int, Any, Track]] = []  # Where its log ends, serial, host and track.
-        self.parts: list[
-            tuple[Stream, int, int, bool]
-        ] = []  # Lane, record, and whether it gave the first item.
+        self.parts: list[tuple[Stream, int, int, bool]] = []  # Lane, record, and whether it gave the first item.
         self.whole = False
         self.times: dict[int, int] | None = None  # The device's time for each of the host's, once read.
 

@@ -100,9 +100,7 @@ class Ledger:
         taken = 0
         for window in list(self._queue):
             events = window.run.events
-            if events is not None and (
-                events.capturing() or not (wait or events.has_reached(window.log[-1]))
-            ):
+            if events is not None and (events.capturing() or not (wait or events.has_reached(window.log[-1]))):
                 break
             alone = len(window.lanes) == 1 and window.lanes[0][2] is None and events is None
             (simple if alone else general).append(window)

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from graphprof.capture.kinds import class_attribute, is_module_class, is_mutable_class, state_of
@@ -48,22 +48,38 @@ class _Stack:
             else:
                 state[self.name] = self.own
 
+    def remove(self, wrap: Wrap) -> None:
+        """Take a wrapper off a patched instance."""
+        state = self.holder.__dict__
+        self.wraps.remove(wrap)
+        if not self.wraps:
+            self.restore(state)
+            patches = state.get("__getstate__")
+            if type(patches) is _Patches and self in patches.stacks:
+                patches.stacks.remove(self)
+                if not patches.stacks:
+                    patches.strip(state)
+        elif state.get(self.name) is self.value:
+            self.rebuild()
+            state[self.name] = self.value
+
 
 class _Patches:
     """Sits on a patched instance as its `__getstate__`, and keeps the patches out of copies."""
 
-    __slots__ = ("holder", "stacks")
+    __slots__ = ("stacks",)
 
-    def __init__(self, holder: Any) -> None:
-        self.holder = holder
+    def __init__(self) -> None:
         self.stacks: list[_Stack] = []
 
     def __call__(self) -> Any:
-        state = getattr(type(self.holder), "__getstate__", vars)(self.holder)
+        holder = self.stacks[0].holder
+        state = getattr(type(holder), "__getstate__", vars)(holder)
         return self.strip(state.copy()) if isinstance(state, dict) else state
 
     def replicate(self) -> Any:
-        replica = type(self.holder)._replicate_for_data_parallel(self.holder)
+        holder = self.stacks[0].holder
+        replica = type(holder)._replicate_for_data_parallel(holder)
         self.strip(replica.__dict__)
         return replica
 
@@ -79,30 +95,22 @@ def _patch_instance(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
     state = holder.__dict__
     patches = state.get("__getstate__")
     if type(patches) is not _Patches:
-        patches = state["__getstate__"] = _Patches(holder)
-        state["_replicate_for_data_parallel"] = patches.replicate
+        patches = _Patches()
     for stack in patches.stacks:
         if stack.name == name and stack.value is base:
             break
     else:
         stack = _Stack(holder, name, state.get(name, _MISSING), base)
-        patches.stacks.append(stack)
-
-    def undo() -> None:
-        stack.wraps.remove(wrap)
-        if not stack.wraps:
-            stack.restore(state)
-            patches.stacks.remove(stack)
-            if not patches.stacks:
-                patches.strip(state)
-        elif state.get(name) is stack.value:
-            stack.rebuild()
-            state[name] = stack.value
-
+    value = stack.value = wrap(base)
     stack.wraps.append(wrap)
-    stack.rebuild()
-    state[name] = stack.value
-    return undo
+    if stack not in patches.stacks:
+        patches.stacks.append(stack)
+    state["__getstate__"], state["_replicate_for_data_parallel"], state[name] = (
+        patches,
+        patches.replicate,
+        value,
+    )
+    return partial(stack.remove, wrap)
 
 
 class _ClassPatch:
@@ -222,7 +230,5 @@ def patch(holder: Any, name: str, wrap: Wrap) -> Undo | None:
     if name != "__call__" and _takes_instance_patch(cls) and hasattr(holder, "__dict__"):
         return _patch_instance(holder, name, wrap, base)
     if not is_mutable_class(cls):
-        raise TypeError(
-            f"cannot patch {cls.__name__}.{name}, a built-in: call it inside profiler.section(name)"
-        )
+        raise TypeError(f"cannot patch {cls.__name__}.{name}, a built-in: call it inside profiler.section(name)")
     return _patch_class(holder, name, wrap, base)

@@ -73,7 +73,7 @@ class Recorder:
         caller = caller or before
         host = caller[1]
         metered = type(host) is not Lane and host is not _Nowhere
-        if metered and not host.session.still_active():
+        if metered and not (host.session.active or host.session.still_active()):
             caller, host, metered = self.idle, _Nowhere, False
         on_lane = host.anchor is before and host.thread == threading.get_ident()
         track = None

@@ -8,6 +8,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from numpy import ndarray
+
 from graphprof.capture.kinds import state_of
 
 _SHOWN_ITEMS = 4
@@ -16,9 +18,9 @@ _MAX_DEPTH = 16
 _SCALARS = (int, float, bool, str, bytes, type(None))
 
 
-def _array_types() -> tuple[type, ...]:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    return (*([torch.Tensor] if torch else []), *([numpy.ndarray] if numpy else []))
+def _is_array(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return (torch is not None and isinstance(value, torch.Tensor)) or isinstance(value, ndarray)
 
 
 @lru_cache(maxsize=4096)
@@ -44,14 +46,12 @@ def members(value: Any) -> Any:
 
 
 def describe(value: Any, depth: int = 0) -> str:
-    if isinstance(value, _array_types()):
+    if _is_array(value):
         return describe_array(value)
     items = members(value)
     if items is None:
         return type(value).__name__
-    parts = (
-        [describe(item, depth + 1) for item in islice(items, _SHOWN_ITEMS)] if depth < _SHOWN_DEPTH else []
-    )
+    parts = [describe(item, depth + 1) for item in islice(items, _SHOWN_ITEMS)] if depth < _SHOWN_DEPTH else []
     if shaped := [part for part in parts if "[" in part]:
         return ", ".join(shaped) + (", ..." if len(items) > _SHOWN_ITEMS else "")
     return f"{type(value).__name__}[{len(items)}]" if isinstance(value, list) else type(value).__name__
@@ -67,7 +67,7 @@ def describe_arguments(args: Any, kwargs: Any) -> str:
 
 def arrays_in(value: Any, depth: int = 0) -> list[Any]:
     """The tensors and numpy arrays inside a value."""
-    if isinstance(value, _array_types()):
+    if _is_array(value):
         return [value]
     items = members(value) if depth < _MAX_DEPTH else None
     return [a for item in items or () if type(item) not in _SCALARS for a in arrays_in(item, depth + 1)]

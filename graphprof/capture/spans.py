@@ -64,9 +64,7 @@ class Spans:
                 for paused, resumed in reversed(run.pauses):
                     if resumed <= start[row]:
                         break
-                    self.duration[rows.start + row] -= max(
-                        min(resumed, end[row]) - max(paused, start[row]), 0
-                    )
+                    self.duration[rows.start + row] -= max(min(resumed, end[row]) - max(paused, start[row]), 0)
             np.maximum(start, floor, out=start)
         if window.floor is not None or run.last_cut is None:
             run.last_cut = cut
@@ -162,9 +160,7 @@ class Spans:
         numbers = [tracks[at].setdefault(track, len(tracks[at])) for _, at, _, _, track in self._lanes]
         track = np.repeat(numbers, np.diff([-1, *(lane[0] for lane in self._lanes)]))
         times = self.start - origin, self.end - origin, self.attribute()[0]
-        columns = [
-            c[order].tolist() for c in (self.path, position[parent], *times, track, self.flags & FAILED > 0)
-        ]
+        columns = [c[order].tolist() for c in (self.path, position[parent], *times, track, self.flags & FAILED > 0)]
         runs = []
         for window, own, begin, end in zip(self.windows, tracks, firsts, firsts[1:], strict=False):
             pools = {0: 0}

@@ -35,9 +35,7 @@ class Wrapping:
         if type(function) is FunctionType:
             wrapper = self._makers[function.__code__.co_flags & _KIND_FLAGS](site, function, model)
         else:
-            wrapper = self._makers[inspect.CO_COROUTINE * inspect.iscoroutinefunction(function)](
-                site, function, model
-            )
+            wrapper = self._makers[inspect.CO_COROUTINE * inspect.iscoroutinefunction(function)](site, function, model)
         wrapper = disguise(wrapper, function)
         return wrapper if model is None else MethodType(wrapper, model)
 

@@ -45,11 +45,7 @@ class Analysis:
         for path in paths:
             if path.parent == NO_PARENT:
                 root_runs[path.node] += path.metering.calls
-        runs = {
-            at: p.metering.runs or root_runs[p.node] or 1
-            for at, p in enumerate(paths)
-            if p.parent == NO_PARENT
-        }
+        runs = {at: p.metering.runs or root_runs[p.node] or 1 for at, p in enumerate(paths) if p.parent == NO_PARENT}
         self.run_unit = math.lcm(*runs.values())
         self.scale: list[int] = []
         for index, (parent, node, _, timing, metering) in enumerate(paths):
@@ -140,9 +136,7 @@ class Analysis:
 
     def share(self, node: int) -> Share:
         paths = self.paths_of[node]
-        net = add_costs(
-            [Cost(params=self.holdings.owned_params[node]), *(self.own[index] for index in paths)]
-        )
+        net = add_costs([Cost(params=self.holdings.owned_params[node]), *(self.own[index] for index in paths)])
         return Share(self, [node], paths, net, [index for index in paths if self.outermost[index]])
 
 
@@ -181,9 +175,7 @@ class Share:
         self.weighed = analysis.weighed and bool(nodes) and not (opaque and not self.size.params)
         # Calls that were timed but never metered have an unknown cost; a node that never ran has none.
         self.metered = (
-            analysis.metered
-            and bool(self.metered_calls or not self.calls)
-            and not (opaque and not self.flops)
+            analysis.metered and bool(self.metered_calls or not self.calls) and not (opaque and not self.flops)
         )
 
     @cached_property

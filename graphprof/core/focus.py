@@ -31,23 +31,17 @@ def focus(analysis: Analysis, root: int) -> Recording:
         timing = timing._replace(critical_ns=critical[index])
         parent = NO_PARENT if index in tops else placed[parent]
         runs = analysis.run_unit // analysis.scale[index]
-        placed[index] = tree.add(
-            Path(parent, moved[node], shapes, timing, renumber_ops(metering, moved)), runs
-        )
+        placed[index] = tree.add(Path(parent, moved[node], shapes, timing, renumber_ops(metering, moved)), runs)
         divisors[placed[index]] = runs if index in tops else 0
     paths = [p._replace(metering=p.metering._replace(runs=divisors[at])) for at, p in enumerate(tree.paths())]
 
     weights = []
     for weight in recording.weights or ():
-        if kept := [
-            (name, moved[at]) for name, at in zip(weight.names, weight.nodes, strict=True) if at in moved
-        ]:
+        if kept := [(name, moved[at]) for name, at in zip(weight.names, weight.nodes, strict=True) if at in moved]:
             names, nodes = zip(*kept, strict=True)
             weights.append(weight._replace(names=names, nodes=nodes))
     return recording._replace(
-        nodes=tuple(
-            recording.nodes[old]._replace(declares=tuple(moved[c] for c in held[old])) for old in moved
-        ),
+        nodes=tuple(recording.nodes[old]._replace(declares=tuple(moved[c] for c in held[old])) for old in moved),
         roots=(0,),
         paths=tuple(paths),
         weights=tuple(weights) if analysis.weighed else None,

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from operator import add
 from typing import NamedTuple
 
-from graphprof.core.recording import Recording, Weight
+from graphprof.core.recording import Recording
 
 Edge = tuple[int, int]
 
@@ -24,6 +26,7 @@ class Dag:
                 self.children[source].append(target)
                 self.parents[target].append(source)
 
+    @cached_property
     def top_down(self) -> list[int]:
         waiting = [len(parents) for parents in self.parents]
         order = [node for node, count in enumerate(waiting) if not count]
@@ -54,23 +57,6 @@ class Size(NamedTuple):
     buffer_bytes: int = 0
 
 
-def size_of(weights: Iterable[Weight]) -> Size:
-    params = trainable = pruned = param_bytes = buffer_bytes = 0
-    for weight in weights:
-        if weight.kind == "buffer":
-            buffer_bytes += weight.bytes
-        else:
-            params += weight.elements
-            trainable += weight.elements if weight.kind == "trainable" else 0
-            pruned += weight.pruned
-            param_bytes += weight.bytes
-    return Size(params, trainable, pruned, param_bytes, buffer_bytes)
-
-
-def _add(sizes: list[Size]) -> Size:
-    return sizes[0] if len(sizes) == 1 else Size(*map(sum, zip(*sizes, strict=True)))
-
-
 class Holdings:
     """Distinct weights below any nodes.
 
@@ -79,43 +65,43 @@ class Holdings:
     """
 
     def __init__(self, recording: Recording, dag: Dag) -> None:
-        count = len(recording.nodes)
-        self._dag = dag
-        self.owned_params = [0] * count
-        untied: list[list[Weight]] = [[] for _ in range(count)]
-        self._private = [Size()] * count  # Tied weights follow the nodes in this list.
-        self._shared: list[set[int]] = [set() for _ in range(count)]
-        for weight in recording.weights or ():
-            if weight.kind != "buffer":
-                self.owned_params[weight.nodes[0]] += weight.elements
-            if len(weight.nodes) == 1:
-                untied[weight.nodes[0]].append(weight)
-                continue
-            for node in weight.nodes:
-                self._shared[node].add(len(self._private))
-            self._private.append(size_of([weight]))
-        for node in reversed(dag.top_down()):
-            sizes = [size_of(untied[node])] if untied[node] else []
-            for child in dag.children[node]:
-                self._shared[node] |= self._shared[child]
-                if len(dag.parents[child]) > 1:
-                    self._shared[node].add(child)
-                else:
-                    sizes.append(self._private[child])
-            if sizes:
-                self._private[node] = _add(sizes)
+        self._parents = parents = dag.parents
+        self.owned_params = [0] * len(parents)
+        self._private = [[0] * len(Size._fields) for _ in parents]  # Tied weights follow the nodes in this list.
+        self._shared: dict[int, set[int]] = {}
+        for _, nodes, kind, _, elements, size, pruned, _ in recording.weights or ():
+            sums = self._private[nodes[0]]
+            if len(nodes) > 1:
+                for node in nodes:
+                    self._shared.setdefault(node, set()).add(len(self._private))
+                self._private.append(sums := [0] * len(Size._fields))
+            if kind == "buffer":
+                sums[4] += size
+            else:
+                self.owned_params[nodes[0]] += elements
+                sums[0] += elements
+                sums[1] += elements if kind == "trainable" else 0
+                sums[2] += pruned
+                sums[3] += size
+        for node in reversed(dag.top_down) if recording.weights else ():
+            shared, above = self._shared.get(node, ()), parents[node]
+            if len(above) == 1 and any(self._private[node]):
+                self._private[above[0]] = list(map(add, self._private[above[0]], self._private[node]))
+            for parent in above if shared or len(above) > 1 else ():
+                self._shared.setdefault(parent, set()).update(shared, [node] if len(above) > 1 else ())
+
+    def params_below(self, node: int) -> int:
+        return self.below([node]).params if node in self._shared else self._private[node][0]
 
     def below(self, nodes: Sequence[int]) -> Size:
-        units = set(nodes).union(*(self._shared[node] for node in nodes))
-        return _add(
-            [self._private[unit] for unit in units if len(nodes) < 2 or not self._inside(unit, units)]
-        )
+        units = set(nodes).union(*[self._shared[node] for node in nodes if node in self._shared])
+        counted = [self._private[unit] for unit in units if len(nodes) < 2 or not self._inside(unit, units)]
+        return Size._make(counted[0]) if len(counted) == 1 else Size(*map(sum, zip(*counted, strict=True)))
 
     def _inside(self, unit: int, units: set[int]) -> bool:
         """Whether the private sum of another of `units` already holds this one."""
-        parents = self._dag.parents
-        while unit < len(parents) and len(parents[unit]) == 1:
-            unit = parents[unit][0]
+        while unit < len(self._parents) and len(self._parents[unit]) == 1:
+            unit = self._parents[unit][0]
             if unit in units:
                 return True
         return False
@@ -124,10 +110,13 @@ class Holdings:
 def declaration_counts(recording: Recording) -> list[int]:
     """By how many attribute paths each node is reached: the multiplier in other tools' parameter totals."""
     nodes = recording.nodes
+    declared = [child for node in nodes for child in node.declares]
+    if len(set(declared)) == len(declared):
+        return [1] * len(nodes)
     dag = Dag(len(nodes), ((index, child) for index, node in enumerate(nodes) for child in node.declares))
     cycles = set(dag.cycles)
     counts = [int(not parents) for parents in dag.parents]
-    for index in dag.top_down():
+    for index in dag.top_down:
         for child in nodes[index].declares:
             if (index, child) not in cycles:
                 counts[child] += counts[index]

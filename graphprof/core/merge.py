@@ -42,9 +42,7 @@ def add_values(parts: Iterable[Values | None]) -> Values | None:
         return Values(state, elements, zeros, nans, infs)
     counts, _, _, lows, highs = zip(*finite, strict=True)
     mean = math.fsum(count * own for count, own, *_ in finite) / sum(counts)
-    variance = math.fsum(count * (spread + (own - mean) ** 2) for count, own, spread, *_ in finite) / sum(
-        counts
-    )
+    variance = math.fsum(count * (spread + (own - mean) ** 2) for count, own, spread, *_ in finite) / sum(counts)
     return Values(state, elements, zeros, nans, infs, mean, variance, min(lows), max(highs))
 
 
@@ -119,9 +117,7 @@ def merge(recordings: Sequence[Recording]) -> Recording:
     runs = []
 
     for recording in recordings:
-        moved = {
-            old: index_of.setdefault(node.name, len(index_of)) for old, node in enumerate(recording.nodes)
-        }
+        moved = {old: index_of.setdefault(node.name, len(index_of)) for old, node in enumerate(recording.nodes)}
         for old, node in enumerate(recording.nodes):
             declares = tuple(moved[child] for child in node.declares)
             if moved[old] == len(nodes):
@@ -135,9 +131,7 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         placed: list[int] = []
         for parent, node_index, shapes, timing, metering in recording.paths:
             parent = NO_PARENT if parent == NO_PARENT else placed[parent]
-            placed.append(
-                tree.add(Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved)))
-            )
+            placed.append(tree.add(Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved))))
         runs += [run._replace(path=tuple(placed[path] for path in run.path)) for run in recording.timeline]
 
     runs.sort()
@@ -182,7 +176,5 @@ def _merge_node(kept: Node, other: Node, declares: tuple[int, ...]) -> Node:
 
 def _merge_weight(kept: Weight, other: Weight) -> Weight:
     if kept.shape != other.shape:
-        raise ValueError(
-            f"cannot merge different models: {kept.names[0]!r} is {kept.shape} and {other.shape}"
-        )
+        raise ValueError(f"cannot merge different models: {kept.names[0]!r} is {kept.shape} and {other.shape}")
     return kept._replace(used=kept.used or other.used)

@@ -66,9 +66,7 @@ def _flop_rate(s: Share) -> float | None:
         _, _, _, timing, metering = s.analysis.recording.paths[index]
         if timing.calls and not metering.calls:
             return None
-        flops += (
-            s.analysis.flops_below[index] * timing.calls / (s.analysis.scale[index] * (metering.calls or 1))
-        )
+        flops += s.analysis.flops_below[index] * timing.calls / (s.analysis.scale[index] * (metering.calls or 1))
     return _ratio(flops, s.total_ns, 1e9) if flops else None
 
 

@@ -47,9 +47,7 @@ def decode(document: Any) -> Recording:
         raise ValueError('not a graphprof report: it lacks "format": "graphprof"')
     version = document.get("version")
     if type(version) is int and version > VERSION:
-        raise ValueError(
-            f"format version {version} is newer than this graphprof reads ({VERSION}): upgrade it"
-        )
+        raise ValueError(f"format version {version} is newer than this graphprof reads ({VERSION}): upgrade it")
     if version != VERSION:
         raise ValueError(f"damaged report: {version!r:.40} is not a format version")
     try:
@@ -132,21 +130,13 @@ def _check_references(recording: Recording) -> None:
     require(all(within(node.declares, nodes) for node in recording.nodes), "a node declares a missing node")
     require(within((path.node for path in paths), nodes), "a path refers to a missing node")
     require(all(path.parent < index for index, path in enumerate(paths)), "a path comes before its parent")
-    require(
-        all(sound(path.timing.durations) for path in paths), "a histogram does not match its sample count"
-    )
+    require(all(sound(path.timing.durations) for path in paths), "a histogram does not match its sample count")
     require(all(len(rank) == nodes for rank in recording.rank_ns), "rank_ns does not match the nodes")
     require(recording.flops_per_mac in (1, 2), "flops_per_mac is neither 1 nor 2")
     for weight in recording.weights or ():
         require(0 < len(weight.names) == len(weight.nodes), "a weight's names do not match its nodes")
         require(within(weight.nodes, nodes), "a weight refers to a missing node")
     for run in recording.timeline:
-        require(
-            {len(column) for column in run[3:]} == {len(run.path) or 1}, "a run's columns differ in length"
-        )
-        require(
-            within(run.path, len(paths)) and within(run.track, len(run.tracks)), "a span refers to nothing"
-        )
-        require(
-            all(parent < span for span, parent in enumerate(run.parent)), "a span comes before its parent"
-        )
+        require({len(column) for column in run[3:]} == {len(run.path) or 1}, "a run's columns differ in length")
+        require(within(run.path, len(paths)) and within(run.track, len(run.tracks)), "a span refers to nothing")
+        require(all(parent < span for span, parent in enumerate(run.parent)), "a span comes before its parent")

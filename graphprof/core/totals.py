@@ -65,9 +65,7 @@ def totals_of(analysis: Analysis) -> Totals:
         device_s={device: ns / 1e9 for device, ns in sorted(device_ns.items()) if ns},
         flops_per_mac=recording.flops_per_mac,
         unknown_ops=dict(sorted(unknown_ops.items())),
-        per_path_params=sum(w.elements * n for w, n in zip(parameters, uses, strict=True))
-        if weighed
-        else None,
+        per_path_params=sum(w.elements * n for w, n in zip(parameters, uses, strict=True)) if weighed else None,
         tied=tuple(weight.names for weight, count in zip(parameters, uses, strict=True) if count > 1),
         unused=tuple(weight.names[0] for weight in unused),
         unused_params=sum(weight.elements for weight in unused) if analysis.metered else None,

@@ -20,9 +20,7 @@ def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
         factors[analysis.node_named(name)] = factor
     latency_ns = analysis.whole.durations.mean_ns
     if latency_ns is None:
-        raise ValueError(
-            "what_if needs timed runs: use graphprof.profile(), or call the model outside metering()"
-        )
+        raise ValueError("what_if needs timed runs: use graphprof.profile(), or call the model outside metering()")
 
     speeds: list[float] = []
     for path, outermost in zip(recording.paths, analysis.outermost, strict=True):

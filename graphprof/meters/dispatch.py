@@ -202,9 +202,7 @@ class _ThreadStance:
             caller = sys._getframe(1)
             for _ in range(2):
                 caller = caller.f_back or caller
-            if not (
-                torch.is_grad_enabled() and caller.f_globals.get("__name__", "").startswith(_SELF_COMPILING)
-            ):
+            if not (torch.is_grad_enabled() and caller.f_globals.get("__name__", "").startswith(_SELF_COMPILING)):
                 return "force_eager"
         return getattr(self.real, name)
 

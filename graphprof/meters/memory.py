@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_STRIDED = torch.strided
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_STRIDED, _STORAGE = torch.strided, torch.UntypedStorage
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -20,11 +21,18 @@ _SPARSE_PARTS = {
 
 def parts_of(tensor: Any) -> list[Any]:
     """The plain tensors that hold a tensor's data."""
-    if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
         return [part for name in tensor.__tensor_flatten__()[0] for part in parts_of(getattr(tensor, name))]
     if tensor.layout is _STRIDED or tensor.layout not in _SPARSE_PARTS:
         return [tensor]
     return [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
+
+
+def _holders(tensor: Any) -> Sequence[Any]:
+    """The objects that live as long as the tensor's memory. An mkldnn tensor shows no storage."""
+    if type(tensor) is torch.Tensor and tensor.layout is _STRIDED:
+        return (tensor.untyped_storage(),)
+    return [part.untyped_storage() if part.layout is _STRIDED else part for part in parts_of(tensor)]
 
 
 class _Block(weakref.ref):  # type: ignore[type-arg]
@@ -46,40 +54,27 @@ class LiveBytes:
         self.now -= block.size
         self._blocks.pop(block.key, None)
 
-    def _holders(self, tensor: Any) -> list[tuple[Any, int]]:
-        """The objects whose life is that of the tensor's memory, and their sizes."""
-        holders = []
-        for part in parts_of(tensor):
-            if part.layout is _STRIDED:
-                storage = part.untyped_storage()
-                holders.append((storage, storage.nbytes()))
-            else:  # An mkldnn tensor shows no storage.
-                holders.append((part, part.numel() * part.element_size()))
-        return holders
-
     def note(self, tensor: Any, fresh: bool) -> None:
-        if type(tensor) is torch.Tensor and tensor.layout is _STRIDED:
-            storage = tensor.untyped_storage()
-            self._note(storage, storage.nbytes(), fresh)
-        else:
-            for holder, size in self._holders(tensor):
-                self._note(holder, size, fresh)
+        for holder in _holders(tensor):
+            key = id(holder)
+            size = holder.nbytes() if type(holder) is _STORAGE else holder.numel() * holder.element_size()
+            if (block := self._blocks.get(key)) is not None:  # `resize_` and `out=` can grow a storage.
+                self.now += size - block.size
+                block.size = size
+            elif fresh:
+                block = self._blocks[key] = _Block(holder, self._free)
+                block.key, block.size, block.born = key, size, self.births
+                self.births += 1
+                self.now += size
 
-    def _note(self, holder: Any, size: int, fresh: bool) -> None:
-        block = self._blocks.get(id(holder))
-        if block is not None:  # `resize_` and `out=` can grow a storage.
-            self.now += size - block.size
-            block.size = size
-        elif fresh:
-            block = self._blocks[id(holder)] = _Block(holder, self._free)
-            block.key, block.size, block.born = id(holder), size, self.births
-            self.births += 1
-            self.now += size
-
-    def made_since(self, births: int, tensors: list[Any]) -> int:
+    def made_since(self, births: int, tensors: Iterable[Any]) -> int:
         """The bytes of the storages under `tensors` that are younger than `births`."""
-        found = {id(holder): self._blocks.get(id(holder)) for t in tensors for holder, _ in self._holders(t)}
-        return sum([block.size for block in found.values() if block is not None and block.born >= births])
+        sizes = {}
+        for tensor in tensors if births < self.births else ():
+            for holder in _holders(tensor):
+                if (block := self._blocks.get(id(holder))) is not None and block.born >= births:
+                    sizes[block.key] = block.size
+        return sum(sizes.values())
 
 
 class AllocatorPeak:

@@ -149,9 +149,7 @@ def _attend(heads: int, queries: int, keys: int, width: int, value_width: int, e
 
 
 def _score_flops(a: Args) -> int:
-    masked = (
-        given(a, "attn_mask", "attn_bias", "bias", "mask") or a.get("is_causal") or a.get("custom_mask_type")
-    )
+    masked = given(a, "attn_mask", "attn_bias", "bias", "mask") or a.get("is_causal") or a.get("custom_mask_type")
     return bool(masked) + DROPOUT * (a.get("dropout_p", 0) > 0)
 
 
@@ -206,9 +204,7 @@ def _encoder_layer(a: Args, out: Any) -> Cost:
 _PLAIN, _LSTM, _GRU = (1, 2), (4, 13), (3, 10)
 
 
-def _steps(
-    cell: Cost, x: Any, hidden: int, biased: bool, layers: int = 1, ways: int = 1, proj: int = 0
-) -> Cost:
+def _steps(cell: Cost, x: Any, hidden: int, biased: bool, layers: int = 1, ways: int = 1, proj: int = 0) -> Cost:
     (gates, flops), steps, state = cell, prod(x.shape[:-1]) * ways, proj or hidden
     inputs = x.shape[-1] + (layers - 1) * ways * state
     macs = hidden * (gates * (inputs + layers * state) + layers * proj)

@@ -97,9 +97,7 @@ def find(name: str, schema: Any, is_view: bool) -> tuple[bool, Rule | None]:
 def _is_pointwise(name: str) -> bool:
     """torch leaves the tag off some overloads, so one tagged overload speaks for all."""
     packet = getattr(torch.ops.aten, name, None)
-    return packet is not None and any(
-        torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads()
-    )
+    return packet is not None and any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
 
 def _pointwise(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Cost | None:

@@ -25,9 +25,7 @@ def _scan(chunk: Any) -> Values:
     chunk = chunk.cpu().double()
     finite = chunk[chunk.isfinite()]
     counts = chunk.numel(), int((chunk == 0).sum()), int(chunk.isnan().sum()), int(chunk.isinf().sum())
-    figures = (
-        torch.stack([finite.mean(), finite.var(correction=0), *finite.aminmax()]) if len(finite) else None
-    )
+    figures = torch.stack([finite.mean(), finite.var(correction=0), *finite.aminmax()]) if len(finite) else None
     if figures is None or not figures.isfinite().all():
         return Values("not finite", *counts)
     return Values("ok", *counts, *figures.tolist())
@@ -43,14 +41,10 @@ class Scanner:
             if not isinstance(array, torch.Tensor) and array.dtype.kind not in "biuf":
                 parts.append(Values("unsupported"))
                 continue
-            tensor = (
-                array.detach() if isinstance(array, torch.Tensor) else torch.from_numpy(array.astype(float))
-            )
+            tensor = array.detach() if isinstance(array, torch.Tensor) else torch.from_numpy(array.astype(float))
             if (state := _state(tensor)) != "ok" or tensor.numel() > self._left:
                 parts.append(Values("over budget" if state == "ok" else state))
                 continue
             self._left -= tensor.numel()
-            parts += map(
-                _scan, (tensor.dequantize() if tensor.is_quantized else tensor).flatten().split(_CHUNK)
-            )
+            parts += map(_scan, (tensor.dequantize() if tensor.is_quantized else tensor).flatten().split(_CHUNK))
         return add_values(parts) or Values("no tensor")

@@ -10,12 +10,12 @@ import torch
 from graphprof.capture.discovery import Found
 from graphprof.capture.shapes import arrays_in, describe_array
 from graphprof.core.recording import Weight
-from graphprof.meters.memory import parts_of
-
-_LAZY = torch.nn.parameter.UninitializedTensorMixin
+from graphprof.meters.memory import PLAIN, parts_of
 
 
 def tensor_bytes(tensor: Any) -> int:
+    if type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_quantized:
+        return tensor.nbytes
     size = sum([part.numel() * part.element_size() for part in parts_of(tensor)])
     per_byte = {torch.quint4x2: 2, torch.quint2x4: 4}.get(tensor.dtype, 1) if tensor.is_quantized else 1
     return -(-size // per_byte)
@@ -39,7 +39,7 @@ def _unpack(packed: Any) -> list[Any]:
 def _held(found: Found) -> Iterator[tuple[str, Any, str, Any]]:
     """The name, tensor, kind and pruning mask of each weight that a node holds."""
     for prefix, module in found.holds:
-        if isinstance(module, torch.Tensor):
+        if "_parameters" not in module.__dict__:
             yield prefix, module, "parameter", None
             continue
         buffers = module._buffers
@@ -59,9 +59,7 @@ def _held(found: Found) -> Iterator[tuple[str, Any, str, Any]]:
                 "_packed_weight_hh",
             ):
                 if isinstance(packed := getattr(module, name, None), torch.ScriptObject):
-                    labels = (
-                        ("weight", "bias", "2", "3") if name != "param" else ("w_ih", "w_hh", "b_ih", "b_hh")
-                    )
+                    labels = ("weight", "bias", "2", "3") if name != "param" else ("w_ih", "w_hh", "b_ih", "b_hh")
                     for label, tensor in zip(labels, _unpack(packed), strict=False):
                         if tensor is not None:
                             yield f"{prefix}{name}.{label}", tensor, "packed", packed
@@ -73,7 +71,7 @@ def weight_ids(nodes: Sequence[Found]) -> set[int]:
         id(tensor)
         for found in nodes
         for _, held in found.holds
-        for tensor in ((held,) if isinstance(held, torch.Tensor) else held._parameters.values())
+        for tensor in ((held,) if "_parameters" not in held.__dict__ else held._parameters.values())
     }
 
 
@@ -98,7 +96,7 @@ def census(nodes: Sequence[Found], untouched: Container[int], ran: Container[int
             name = found.prefix + name
             if (known := weights.get(id(tensor))) is not None:
                 weights[id(tensor)] = known._replace(names=(*known.names, name), nodes=(*known.nodes, index))
-            elif not isinstance(tensor, _LAZY):
+            elif type(tensor) in PLAIN or not torch.nn.parameter.is_lazy(tensor):
                 alive.append(tensor)
                 if kind == "packed":
                     kind, pruned, used = "frozen", 0, index in ran
@@ -107,9 +105,7 @@ def census(nodes: Sequence[Found], untouched: Container[int], ran: Container[int
                     pruned = 0 if extra is None or extra.is_meta else int((extra == 0).sum())
                     used = id(tensor) not in untouched
                 shape, size = describe_array(tensor), tensor_bytes(tensor)
-                weights[id(tensor)] = Weight(
-                    (name,), (index,), kind, shape, tensor.numel(), size, pruned, used
-                )
+                weights[id(tensor)] = Weight((name,), (index,), kind, shape, tensor.numel(), size, pruned, used)
     return tuple(weights.values())
 
 
@@ -119,9 +115,7 @@ def optimizer_bytes(optimizer: Any) -> int | None:
         return sum(map(tensor_bytes, arrays_in(list(optimizer.state.values()))))
     groups = []
     for group in optimizer.param_groups:
-        twins = [
-            torch.empty_like(p, device="meta", requires_grad=True) for p in group["params"] if p.requires_grad
-        ]
+        twins = [torch.empty_like(p, device="meta", requires_grad=True) for p in group["params"] if p.requires_grad]
         for twin in twins:
             twin.grad = torch.empty_like(twin)
         plain = {key: False for key in ("foreach", "fused", "capturable") if key in group}

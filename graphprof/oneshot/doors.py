@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from graphprof.capture.describe import first_weights
+from graphprof.capture.discovery import Found
 from graphprof.capture.shapes import describe_arguments
 from graphprof.core.errors import check_choice, check_count
 from graphprof.oneshot.inputs import Copier, guess_shape, make_up
@@ -76,9 +77,7 @@ def profile(
         check_count("warmup", warmup, 0)
     if repeats is not None:
         check_count("repeats", repeats, 1)
-    if max_time_s is not None and (
-        repeats is not None or not (isinstance(max_time_s, int | float) and max_time_s > 0)
-    ):
+    if max_time_s is not None and (repeats is not None or not (isinstance(max_time_s, int | float) and max_time_s > 0)):
         raise ValueError("max_time_s must be a number above 0, and applies only when repeats is left out")
     clock = options.get("clock") or time.perf_counter_ns
     budget_ns = (max_time_s or _MAX_TIME_S) * 1e9
@@ -93,11 +92,7 @@ def profile(
                     break
             profiler.reset()
             start, durations = clock(), list[int]()
-            while (
-                len(durations) < repeats
-                if repeats
-                else not _is_enough(durations, clock() - start > budget_ns)
-            ):
+            while len(durations) < repeats if repeats else not _is_enough(durations, clock() - start > budget_ns):
                 progress.show(f"timed run {len(durations) + 1}" + (f" of {repeats}" if repeats else ""))
                 before = clock()
                 run()
@@ -148,6 +143,15 @@ def _explaining(made_up: str) -> Iterator[None]:
         raise ValueError(f"the model failed on the made-up input {made_up} ({cause}). {remedy}") from error
 
 
+def _input_device(root: Any, nodes: list[Found]) -> torch.device | None:
+    if isinstance(root, torch.nn.Module):
+        if "_hf_hook" in vars(root):
+            return None  # accelerate places the inputs, and its offloaded weights read as "meta".
+        if (first := next(root.parameters(), None)) is not None:
+            return first.device
+    return next((weight.device for _, weight in first_weights(nodes)), None)
+
+
 def _measure(
     model: Any,
     args: Any,
@@ -161,13 +165,9 @@ def _measure(
 ) -> Report:
     check_choice("mode", mode, _TRAINING)
     for option in options:
-        check_choice(
-            "option", option, ["kwargs", "method", "input_shape", "dtype", "mode", *_PROFILER_OPTIONS]
-        )
+        check_choice("option", option, ["kwargs", "method", "input_shape", "dtype", "mode", *_PROFILER_OPTIONS])
     if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise TypeError(
-            f"kwargs must be a mapping, not a {type(kwargs).__name__}: several arguments go in one tuple"
-        )
+        raise TypeError(f"kwargs must be a mapping, not a {type(kwargs).__name__}: several arguments go in one tuple")
     # A named tuple, such as a PackedSequence, is a value of its own.
     arguments = args if type(args) is tuple else (args,), dict(kwargs or {})
     subject = subject_of(model, method, arguments)
@@ -189,9 +189,7 @@ def _measure(
         if input_shape is None and not any(arguments) and needs_arguments(root, entry):
             input_shape = guess_shape(root, entry)
             if input_shape is None:
-                raise ValueError(
-                    f"cannot guess an input for {nodes[0].name}: pass one, or input_shape= and dtype="
-                )
+                raise ValueError(f"cannot guess an input for {nodes[0].name}: pass one, or input_shape= and dtype=")
         grad = torch.is_grad_enabled() if mode == "as-is" else mode == "train"
         with preserved(modules, _TRAINING[mode]), torch.set_grad_enabled(grad):
             made_up = ""
@@ -201,13 +199,7 @@ def _measure(
                     describe_arguments(positional, named),
                     (positional, {**arguments[1], **named}),
                 )
-            weights = (weight for node in nodes for weight in first_weights(node))
-            device = getattr(next(weights, None), "device", None)
-            if isinstance(root, torch.nn.Module) and hasattr(root, "_hf_hook"):
-                device = None  # accelerate places the inputs, and its offloaded weights read as "meta".
-            elif isinstance(root, torch.nn.Module):
-                device = getattr(next(root.parameters(), None), "device", device)
-            copy = Copier(device, [node.model for node in nodes])
+            copy = Copier(_input_device(root, nodes), [node.model for node in nodes])
 
             def run() -> None:
                 for holder, name in subject.calls:

@@ -42,12 +42,10 @@ class Copier:
 
     def _make(self, value: Any, memo: dict[int, Any], depth: int) -> Any:
         if isinstance(value, torch.Tensor):
-            twin = value.detach().to(self._device or value.device, copy=True)
+            twin: Any = value.detach().to(self._device or value.device, copy=True)
             return twin.requires_grad_() if value.requires_grad else twin
         if isinstance(value, nn.utils.rnn.PackedSequence):  # Its batch sizes must stay on the CPU.
-            return value._replace(data=self._copy(value.data, memo, depth)).to(
-                self._device or value.data.device
-            )
+            return value.to(self._device or value.data.device, copy=True)  # type: ignore[arg-type]
         if isinstance(value, np.ndarray):
             return value.copy("K")
         if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
@@ -55,7 +53,7 @@ class Copier:
         if isinstance(value, dict):
             twin = copy.copy(value)
             for key, item in value.items():
-                twin[key] = self._copy(item, memo, depth)  # type: ignore[index]
+                twin[key] = self._copy(item, memo, depth)
             return twin
         if isinstance(value, Iterator) and not hasattr(value, "read"):  # Every run must get all the items.
             if id(value) not in self._items:
@@ -72,9 +70,7 @@ class Copier:
 
 
 def _first_layer(modules: Sequence[nn.Module]) -> nn.Module | None:
-    return next(
-        (m for m in modules if any(p is not None and p.dim() > 1 for p in m._parameters.values())), None
-    )
+    return next((m for m in modules if any(p is not None and p.dim() > 1 for p in m._parameters.values())), None)
 
 
 def _layers(model: Any, modules: Sequence[nn.Module]) -> list[nn.Module]:
@@ -92,25 +88,19 @@ def make_up(model: Any, modules: Sequence[nn.Module], input_shape: Any, dtype: A
     named = isinstance(input_shape, Mapping)
     shapes = list(input_shape.values()) if named else [input_shape] if _is_shape(input_shape) else input_shape
     if not isinstance(shapes, tuple | list) or not all(map(_is_shape, shapes)):
-        raise ValueError(
-            f"input_shape must be like (1, 3, 224, 224), or a list or dict of such, not {input_shape!r}"
-        )
+        raise ValueError(f"input_shape must be like (1, 3, 224, 224), or a list or dict of such, not {input_shape!r}")
     dtypes = list(dtype) if isinstance(dtype, tuple | list) else [dtype] * len(shapes)
     if len(dtypes) != len(shapes):
         raise ValueError(f"there are {len(dtypes)} dtypes for {len(shapes)} input shapes")
 
     layers = _layers(model, modules)
     first = _first_layer(layers)
-    floats = (
-        p.dtype for m in layers for p in m._parameters.values() if p is not None and p.is_floating_point()
-    )
+    floats = (p.dtype for m in layers for p in m._parameters.values() if p is not None and p.is_floating_point())
     real = next(floats, torch.get_default_dtype())
     vocabulary = min(getattr(first, "num_embeddings", 2), 1000)
     tensors = []
     for name, shape, kind in zip(input_shape if named else [""] * len(shapes), shapes, dtypes, strict=True):
-        tokens = (
-            name.endswith(("_ids", "_mask")) if named else isinstance(first, nn.Embedding | nn.EmbeddingBag)
-        )
+        tokens = name.endswith(("_ids", "_mask")) if named else isinstance(first, nn.Embedding | nn.EmbeddingBag)
         chosen = (torch.int64 if tokens else real) if kind is None else getattr(torch, str(kind), kind)
         if not isinstance(chosen, torch.dtype):
             raise ValueError(f"dtype must be a torch dtype or its name, such as 'float16', not {kind!r}")
@@ -147,9 +137,7 @@ def _guess_for_transformers(config: Any, name: str, method: str) -> dict[str, tu
     def setting(key: str, default: int) -> int:
         return value if type(value := getattr(config, key, None)) is int else default
 
-    length = min(
-        _TOKENS, setting("max_position_embeddings", _TOKENS), setting("max_target_positions", _TOKENS)
-    )
+    length = min(_TOKENS, setting("max_position_embeddings", _TOKENS), setting("max_target_positions", _TOKENS))
     side = setting("image_size", 224)
     shapes = {
         "input_ids": (1, length // 2 if method == "generate" else length),

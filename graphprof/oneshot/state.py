@@ -29,11 +29,10 @@ def preserved(modules: Sequence[nn.Module], training: bool | None) -> Iterator[N
     """Set the training flags, then put them back, with the buffers and the random streams."""
     flags = [module.training for module in modules]
     bound = [(module._buffers, dict(module._buffers.items())) for module in modules if len(module._buffers)]
-    tensors = [tensor for _, buffers in bound for tensor in buffers.values()]
+    tensors: list[Any] = [tensor for _, buffers in bound for tensor in buffers.values()]
     # An embedding with `max_norm` rescales its weight as it is read.
     tensors += [module.weight for module in modules if module.__dict__.get("max_norm") is not None]
-    saved = [(alias, alias.clone()) for alias in [tensor.data for tensor in tensors if _has_values(tensor)]]
-    originals = [tensor for tensor in tensors if _has_values(tensor)]
+    saved = [(tensor, alias := tensor.data, alias.clone()) for tensor in filter(_has_values, tensors)]
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -49,7 +48,7 @@ def preserved(modules: Sequence[nn.Module], training: bool | None) -> Iterator[N
         for store, buffers in bound:
             for name, tensor in buffers.items():
                 store[name] = tensor
-        for tensor, (alias, values) in zip(originals, saved, strict=True):
+        for tensor, alias, values in saved:
             _restore(tensor, alias, values)
 
 

@@ -37,9 +37,7 @@ def _captured(function: Any) -> dict[str, Any]:
     codes, names = [function.__code__], dict[str, Any]()
     for code in codes:
         codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
-        names.update(
-            {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
-        )
+        names.update({name: function.__globals__[name] for name in code.co_names if name in function.__globals__})
     defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
     return {**names, **defaults, **inspect.getclosurevars(function).nonlocals}
 
@@ -65,9 +63,7 @@ def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
         name = getattr(getattr(model, "func", model), "__name__", "function")
         return Subject(holder, [(holder, "<call>")], name, ("<call>",))
     roots = list(model.values()) if are_roots(model) else [model]
-    return Subject(
-        model, [(root, method or _main_method(root)) for root in roots], None, (method,) if method else ()
-    )
+    return Subject(model, [(root, method or _main_method(root)) for root in roots], None, (method,) if method else ())
 
 
 def _main_method(model: Any) -> str:
@@ -75,9 +71,7 @@ def _main_method(model: Any) -> str:
     entries = kind.entries_of(model)
     if not entries and not isinstance(model, type):
         raise no_entry("the model", model, "method=...")
-    return kind.adapter.main or (
-        "__call__" if not entries or (kind.is_module and "forward" in entries) else entries[0]
-    )
+    return kind.adapter.main or ("__call__" if not entries or (kind.is_module and "forward" in entries) else entries[0])
 
 
 def needs_arguments(model: Any, method: str) -> bool:
@@ -86,9 +80,7 @@ def needs_arguments(model: Any, method: str) -> bool:
         parameters = inspect.signature(target).parameters.values()
     except (TypeError, ValueError):
         return True
-    required = any(
-        p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
-    )
+    required = any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
     return required or (isinstance(model, torch.nn.Module) and bool(parameters))
 
 

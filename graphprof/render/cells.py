@@ -60,8 +60,7 @@ def format_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None)
         elif unit == "s":
             decimals = seconds_decimals(values)
             texts = [
-                f"{value:.{decimals}f}" if isinstance(value, float) else units.raw(value, unit)
-                for value in values
+                f"{value:.{decimals}f}" if isinstance(value, float) else units.raw(value, unit) for value in values
             ]
         else:
             texts = [units.raw(value, unit) for value in values]

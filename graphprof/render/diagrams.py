@@ -28,18 +28,14 @@ def mermaid(picture: Picture) -> str:
         lines.append(f'  n{index}["{_mermaid_text(box.label)}<br>{_mermaid_text(box.figures)}"]')
     for source, target, calls, marked in picture.arrows:
         lines.append(f"  n{source} {'==>' if marked else '-->' if calls else '-.->'}|{calls}| n{target}")
-    lines += [
-        f"  style n{i} fill:{box.fill},stroke:{_LINE},color:{_INK}" for i, box in enumerate(picture.boxes)
-    ]
+    lines += [f"  style n{i} fill:{box.fill},stroke:{_LINE},color:{_INK}" for i, box in enumerate(picture.boxes)]
     if marks := [str(index) for index, arrow in enumerate(picture.arrows) if arrow.marked]:
         lines.append(f"  linkStyle {','.join(marks)} stroke:#d7301f")
     return "\n".join(lines)
 
 
 def _quoted(*lines: str) -> str:
-    escaped = (
-        printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines
-    )
+    escaped = (printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
     return '"' + "\\n".join(escaped) + '"'
 
 
@@ -63,9 +59,7 @@ def dot(picture: Picture) -> str:
 def image(picture: Picture, form: str) -> bytes:
     program = shutil.which("dot")
     if program is None:
-        raise FileNotFoundError(
-            f"a {form} picture needs Graphviz: put its `dot` on the PATH, or save .dot or .mmd"
-        )
+        raise FileNotFoundError(f"a {form} picture needs Graphviz: put its `dot` on the PATH, or save .dot or .mmd")
     command = [program, f"-T{form}", *(["-Gdpi=144"] if form == "png" else [])]
     done = subprocess.run(command, input=dot(picture).encode(), capture_output=True, check=False)
     if done.returncode:

@@ -18,9 +18,7 @@ def text(value: str) -> str:
 def html_table(grid: Grid, numbers: Numbers | None = None) -> str:
     sides = ["left", *("left" if is_text(heading) else "right" for heading in grid.headings)]
     headers = [grid.name_header, *(header_of(heading, grid) for heading in grid.headings)]
-    head = "".join(
-        f'<th style="{_CELL}{side}">{text(h)}</th>' for h, side in zip(headers, sides, strict=True)
-    )
+    head = "".join(f'<th style="{_CELL}{side}">{text(h)}</th>' for h, side in zip(headers, sides, strict=True))
     # The classes keep notebooks from reading dollar signs in names as mathematics.
     lines = [
         '<div class="graphprof tex2jax_ignore mathjax_ignore">',
@@ -34,12 +32,8 @@ def html_table(grid: Grid, numbers: Numbers | None = None) -> str:
         if row.share and grid.style.bars:
             bar = f";background:linear-gradient(90deg,rgba(239,101,72,.25) {row.share:.1%},transparent 0)"
         name = f'<td style="{_CELL}left;padding-left:{0.6 + 1.2 * row.depth:g}em{bar}">{text(row.label)}</td>'
-        shown = [
-            f"<b>{text(cell)}</b>" if index in row.best else text(cell) for index, cell in enumerate(cells)
-        ]
-        rest = "".join(
-            f'<td style="{_CELL}{side}">{cell}</td>' for cell, side in zip(shown, sides[1:], strict=True)
-        )
+        shown = [f"<b>{text(cell)}</b>" if index in row.best else text(cell) for index, cell in enumerate(cells)]
+        rest = "".join(f'<td style="{_CELL}{side}">{cell}</td>' for cell, side in zip(shown, sides[1:], strict=True))
         look = f"border-top:{_RULE}" if position == len(grid.rows) else "opacity:.7" if row.muted else ""
         lines.append(f'<tr style="{look}">{name}{rest}</tr>' if look else f"<tr>{name}{rest}</tr>")
     lines.append("</tbody></table>")

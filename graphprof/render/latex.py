@@ -108,10 +108,7 @@ def latex(
     for at, row in enumerate(rows):
         cells = [typeset(c.cells[at], c, index in row.best, siunitx) for index, c in enumerate(columns)]
         body += [middle] if at == len(grid.rows) else []
-        body.append(
-            " & ".join([_name(row, bool(fit.name_width)), *cells])
-            + (r" \\" if cells else r" \tabularnewline")
-        )
+        body.append(" & ".join([_name(row, bool(fit.name_width)), *cells]) + (r" \\" if cells else r" \tabularnewline"))
     layout = "{@{}" + (f"p{{{fit.name_width}pt}}" if fit.name_width else "l") + "".join(head.specs) + "@{}}"
 
     floating = floating or wide or caption is not None or label is not None
@@ -149,9 +146,7 @@ def latex(
     packages = {"booktabs": booktabs, "longtable": long, "siunitx": siunitx, "graphicx": fit.shrunk}
     needed = ", ".join(name for name, used in packages.items() if used)
     comments = [rf"Needs \usepackage{{{needed}}}" if needed else "Needs no package", *grid.footer]
-    return "\n".join(
-        [*(f"% {printable(c).encode('ascii', 'backslashreplace').decode()}" for c in comments), *document]
-    )
+    return "\n".join([*(f"% {printable(c).encode('ascii', 'backslashreplace').decode()}" for c in comments), *document])
 
 
 def _as_caption(caption: str) -> str:

@@ -14,15 +14,15 @@ from graphprof.views.grid import Grid, Row
 
 _ESCAPES = {
     **{char: "\\" + char for char in "#$%&_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}"},
-    **{
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}",
+
         "'": r"\textquotesingle{}",
         "\xb5": r"\ensuremath{\mu}",
         "\xb1": r"\ensuremath{\pm}",
-        "\xdf": r"\ss{}",
-    },
-    **{"\xd7": r"\ensuremath{\times}", "\xf8": r"\o{}", "\xe6": r"\ae{}", "\u2013": "--", "\u2014": "---"},
+        "\xdf": r"\ss{}"
+    ,
+    "\xd7": r"\ensuremath{\times}", "\xf8": r"\o{}", "\xe6": r"\ae{}", "\u2013": "--", "\u2014": "---",
 }
 _COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
 _ACCENTS = dict(zip(_COMBINING, "`'^~=u.\"rHvc", strict=True))
@@ -86,9 +86,7 @@ def _scale(sizes: list[Any], unit: str, digits: int) -> _Scale:
         # 1,960 M and 107 M read better than 1.96 G and 0.11 G.
         factor, name = units.scale_for(largest / 10 if smallest < largest / 10 else largest, unit)
     decimals = units.decimals_for(largest / factor, digits)
-    decimals += (
-        largest / factor < 1000 and units.decimals_for(smallest / factor, digits - bool(decimals)) > decimals
-    )
+    decimals += largest / factor < 1000 and units.decimals_for(smallest / factor, digits - bool(decimals)) > decimals
     if factor == 1 and all(type(size) is int for size in sizes):
         decimals = 0
     return _Scale(factor, "1/s" if name == "/s" else name.replace("us", "\xb5s"), decimals)
@@ -110,9 +108,7 @@ def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column
         sizes = [abs(value) for value in values if type(value) in (int, float) and math.isfinite(value)]
         numeric = not is_text(heading) and len(sizes) == sum(value is not None for value in values)
         spread = _SPREADS.get((grid.headings[index - 1].id, heading.id)) if index else None
-        settled = heading.unit in ("%", "change") or (
-            heading.unit == "number" and given_decimals(values) is not None
-        )
+        settled = heading.unit in ("%", "change") or (heading.unit == "number" and given_decimals(values) is not None)
         if not spread:
             scalable = grid.style.units == "human" and numeric and any(sizes) and not settled
             scale = _scale(sizes, heading.unit, grid.style.digits) if scalable else None

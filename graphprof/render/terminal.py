@@ -42,10 +42,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
     style, rows = grid.style, [*grid.rows, *grid.shown_totals]
     accent = "" if style.color == "none" else style.color
     cells = [
-        [
-            printable(cell if is_text(h) else cell.replace(" ", ""))
-            for cell, h in zip(line, grid.headings, strict=True)
-        ]
+        [printable(cell if is_text(h) else cell.replace(" ", "")) for cell, h in zip(line, grid.headings, strict=True)]
         for line in format_rows(grid, rows)
     ]
     headers = [printable(header_of(heading, grid)) for heading in grid.headings]
@@ -67,10 +64,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
 
     def room() -> int:
         return (
-            options.max_width
-            - 4 * framed
-            - sum(width + gap for width in widths.values())
-            - bars * (_BAR_WIDTH + gap)
+            options.max_width - 4 * framed - sum(width + gap for width in widths.values()) - bars * (_BAR_WIDTH + gap)
         )
 
     dropped = []

@@ -40,11 +40,7 @@ def plain(grid: Grid) -> str:
     rows = [*grid.rows, *grid.shown_totals]
     table = [[grid.name_header, *(header_of(heading, grid) for heading in grid.headings)]]
     for row, cells in zip(rows, format_rows(grid, rows), strict=True):
-        marked = (
-            [f"*{cell}" if index in row.best else cell for index, cell in enumerate(cells)]
-            if row.best
-            else cells
-        )
+        marked = [f"*{cell}" if index in row.best else cell for index, cell in enumerate(cells)] if row.best else cells
         table.append(["  " * row.depth + row.label, *marked])
     columns = []
     for left, column in zip([True, *map(is_text, grid.headings)], zip(*table, strict=True), strict=True):
@@ -73,9 +69,7 @@ def _entities(pattern: str) -> Callable[[str], str]:
 
 
 _LONE_UNDERSCORE = r"(?<![^\W_])_|_(?![^\W_])"  # One between letters starts no emphasis.
-_markdown_marks = _backslashed(
-    rf"[\\`*<>|~&$!]|\](?=[(\[:])|(?<!\w)\[(?![\d*\]])|:(?=//|\w+:)|{_LONE_UNDERSCORE}"
-)
+_markdown_marks = _backslashed(rf"[\\`*<>|~&$!]|\](?=[(\[:])|(?<!\w)\[(?![\d*\]])|:(?=//|\w+:)|{_LONE_UNDERSCORE}")
 
 
 def markdown(text: str) -> str:
@@ -85,11 +79,7 @@ def markdown(text: str) -> str:
 
 def _wiki(text: str) -> str:
     harmless = re.fullmatch(r"[\w .,%()/]*", text) and "__" not in text
-    return (
-        text
-        if harmless
-        else f"<nowiki>{html.escape(printable(text), quote=False).replace('|', '&#124;')}</nowiki>"
-    )
+    return text if harmless else f"<nowiki>{html.escape(printable(text), quote=False).replace('|', '&#124;')}</nowiki>"
 
 
 _MARKUP: dict[str, Callable[[str], str]] = {

@@ -38,9 +38,7 @@ def chrome_trace(analysis: Analysis) -> str:
     recording, runs = analysis.recording, _kept_runs(analysis)
     attributes = cache(lambda path: _attributes(analysis, path))
     events: list[dict[str, Any]] = []
-    rows: dict[
-        tuple[int, str], list[list[int]]
-    ] = {}  # For each track name, its ids and how long each is busy.
+    rows: dict[tuple[int, str], list[list[int]]] = {}  # For each track name, its ids and how long each is busy.
     count = 0
     for run in runs:
         origin = run.started_ns - runs[0].started_ns
@@ -54,9 +52,7 @@ def chrome_trace(analysis: Analysis) -> str:
             if row is None:
                 named.append(row := [count := count + 1, 0])
                 name = {"name": run.tracks[track].name}
-                events.append(
-                    {"ph": "M", "name": "thread_name", "pid": run.process, "tid": count, "args": name}
-                )
+                events.append({"ph": "M", "name": "thread_name", "pid": run.process, "tid": count, "args": name})
             row[1] = origin + max(run.end_ns[span] for span in spans)
             events += [
                 {

@@ -30,9 +30,7 @@ def webpage(analysis: Analysis, totals: Totals) -> str:
     recording = analysis.recording
     columns = nodes.default_columns(analysis, flat=False)
     measures = [id for id in ("total_s", "flops") if totals[id]]
-    grid = make_grid(
-        analysis, totals, Request(columns=[*columns, *measures], fold=False, max_rows=None), Style()
-    )
+    grid = make_grid(analysis, totals, Request(columns=[*columns, *measures], fold=False, max_rows=None), Style())
     position = {heading.id: index for index, heading in enumerate(grid.headings)}
     picture = make_picture(analysis, Request(max_rows=24)) if grid.rows else None
     data = {
@@ -52,9 +50,7 @@ def webpage(analysis: Analysis, totals: Totals) -> str:
         if totals[id] is not None
     ]
     folder = files("graphprof.render") / "page"
-    template, style, script = (
-        (folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    template, style, script = ((folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
     return Template(template).substitute(
         title=text(", ".join(recording.nodes[root].name for root in recording.roots)),
         machine=text(" \xb7 ".join(f"{key} {value}" for key, value in recording.configuration)),

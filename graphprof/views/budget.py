@@ -65,12 +65,7 @@ def trim(tops: list[Entry], max_rows: int, flat: bool) -> list[Entry]:
         rest = [child for child in entry.children if child not in shown]
         if entry not in hidden:
             entry.children = []
-        elif (
-            flat
-            and entry is not above
-            and entry not in tops
-            and sum(child.weight for child in rest) < _SLIGHT
-        ):
+        elif flat and entry is not above and entry not in tops and sum(child.weight for child in rest) < _SLIGHT:
             entry.children = [child for child in entry.children if child in shown]
         elif len(rest) > 1:
             row = combine(rest, f"... {sum(child.repeats for child in rest):,} more")

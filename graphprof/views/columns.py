@@ -76,9 +76,7 @@ def choose(choice: Choice, available: Mapping[str, Heading], default: Sequence[s
     """Plain names and bundles make an exact list. Without any, `+name`, `-name` and Columns change the default."""
     choice = style.columns if choice is None else choice
     items = [choice] if isinstance(choice, str | Column) else list(choice or ())
-    exact = any(isinstance(item, str) and item[:1] not in "+-" for item in items) or (
-        choice is not None and not items
-    )
+    exact = any(isinstance(item, str) and item[:1] not in "+-" for item in items) or (choice is not None and not items)
     chosen: dict[str, tuple[Heading, Formula | None]] = {
         name: (available[name], None) for name in ([] if exact else default)
     }
@@ -101,9 +99,7 @@ def choose(choice: Choice, available: Mapping[str, Heading], default: Sequence[s
                 chosen.setdefault(id, (available[id], None))
     for id in style.headers:
         check_choice("column in the style's headers:", id, {**METRIC_HEADINGS, **available, **chosen})
-    return [
-        (h._replace(header=style.headers.get(h.id, h.header)), function) for h, function in chosen.values()
-    ]
+    return [(h._replace(header=style.headers.get(h.id, h.header)), function) for h, function in chosen.values()]
 
 
 def _own_column(column: Column, available: Mapping[str, Heading]) -> tuple[Heading, Formula | None]:
@@ -135,9 +131,7 @@ def matcher(where: Where) -> Callable[[Cells], bool]:
     return matches
 
 
-def sorter(
-    sort: str, available: Mapping[str, Heading]
-) -> Callable[[list[Any], Callable[[Any], Cells]], list[Any]]:
+def sorter(sort: str, available: Mapping[str, Heading]) -> Callable[[list[Any], Callable[[Any], Cells]], list[Any]]:
     """Numbers sort largest first and text from A; "+name" or "-name" forces the direction. Unknowns go last."""
     column = sort.lstrip("+-") if isinstance(sort, str) else sort
     check_choice("sort column", column, ["order", "name", *available])
@@ -146,9 +140,7 @@ def sorter(
 
     def arrange(items: list[Any], cells_of: Callable[[Any], Cells]) -> list[Any]:
         keyed = [(at if column == "order" else cells_of(item)[column], item) for at, item in enumerate(items)]
-        known = sorted(
-            (pair for pair in keyed if pair[0] is not None), key=lambda pair: pair[0], reverse=descending
-        )
+        known = sorted((pair for pair in keyed if pair[0] is not None), key=lambda pair: pair[0], reverse=descending)
         return [item for _, item in known] + [item for key, item in keyed if key is None]
 
     return arrange

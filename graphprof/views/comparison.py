@@ -15,9 +15,7 @@ from graphprof.views.columns import METRIC_HEADINGS, Cells, Choice, choose, valu
 from graphprof.views.grid import Grid, Heading, Row
 from graphprof.views.style import Style
 
-COMPARABLE = [
-    id for id, metric in METRICS.items() if metric.unit not in ("text", "shape", "%") and "rank" not in id
-]
+COMPARABLE = [id for id, metric in METRICS.items() if metric.unit not in ("text", "shape", "%") and "rank" not in id]
 _HIGHER_IS_BETTER = {"throughput", "flops_per_s", "speedup"}
 _UNRANKED = {"calls", "iqr_s", "std_s"}
 _SUMMED_OVER_RUNS = {"total_s", "net_s", "calls", "errors"}
@@ -54,14 +52,9 @@ def change(before: Share, after: Share, metric: str) -> Change:
     verdict = "worse" if worse else "better"
     if METRICS[metric].unit in ("s", "/s", "FLOP/s") and _value(before, "calls") == _value(after, "calls"):
         spreads = [
-            (side.durations.iqr_ns, side.durations.percentile(50), v)
-            for side, v in ((before, old), (after, new))
+            (side.durations.iqr_ns, side.durations.percentile(50), v) for side, v in ((before, old), (after, new))
         ]
-        bands = [
-            value * max(iqr / median, _RESOLUTION)
-            for iqr, median, value in spreads
-            if iqr is not None and median
-        ]
+        bands = [value * max(iqr / median, _RESOLUTION) for iqr, median, value in spreads if iqr is not None and median]
         verdict = "unsure" if not bands else "noise" if abs(new - old) <= max(bands) else verdict
     size = float("inf") if percent is None else abs(percent)
     return Change(old, new, percent, verdict, size if worse else -size)
@@ -82,9 +75,7 @@ def regressions(variants: Mapping[str, Variant], metric: str | None, threshold: 
         if not result.verdict:
             raise ValueError(f"{metric} was not measured in {baseline if result.before is None else name}")
         if result.verdict != "noise" and result.harm > threshold:
-            found.append(
-                f"{name}: {metric} is {result.harm:.1f}% worse than in {baseline} (limit {threshold:g}%)"
-            )
+            found.append(f"{name}: {metric} is {result.harm:.1f}% worse than in {baseline} (limit {threshold:g}%)")
     return found
 
 
@@ -92,9 +83,7 @@ def _conditions(variants: Mapping[str, Variant]) -> list[str]:
     if len({variant.analysis.recording.flops_per_mac for variant in variants.values()}) > 1:
         raise ValueError("cannot compare reports that count FLOPs differently: their flops_per_mac differ")
     each = {name: footer.conditions(*variant) for name, variant in variants.items()}
-    common = [
-        sentence for sentence in next(iter(each.values())) if all(sentence in own for own in each.values())
-    ]
+    common = [sentence for sentence in next(iter(each.values())) if all(sentence in own for own in each.values())]
     return common + [f"{name}: {s}" for name, own in each.items() for s in own if s not in common]
 
 
@@ -110,14 +99,10 @@ def variants_grid(
     records = {name: dict(variant.totals) for name, variant in variants.items()}
     for header, by_variant in extra.items():
         if header in headings or header == "name" or not isinstance(by_variant, Mapping):
-            raise ValueError(
-                f"extra[{header!r}] must have a header of its own, and map variant names to values"
-            )
+            raise ValueError(f"extra[{header!r}] must have a header of its own, and map variant names to values")
         for name, value in by_variant.items():
             check_choice(f"variant in extra[{header!r}]:", name, variants)
-            number = (
-                float(value) if hasattr(value, "item") or not isinstance(value, int | str | None) else value
-            )
+            number = float(value) if hasattr(value, "item") or not isinstance(value, int | str | None) else value
             records[name][header] = number
         is_text = any(isinstance(value, str) for value in by_variant.values())
         headings[header] = Heading(header, header, "text" if is_text else "number")
@@ -128,9 +113,7 @@ def variants_grid(
     for id in [*COMPARABLE, *(header for header in extra if headings[header].unit == "number")]:
         headings[f"{id}_ratio"] = Heading(f"{id}_ratio", f"{headings[id].header} ratio", "x")
         for record in records.values():
-            record[f"{id}_ratio"] = (
-                record[id] / base[id] if record.get(id) is not None and base.get(id) else None
-            )
+            record[f"{id}_ratio"] = record[id] / base[id] if record.get(id) is not None and base.get(id) else None
     for record in records.values():
         record["speedup"] = 1 / record["p50_s_ratio"] if record["p50_s_ratio"] else None
 
@@ -151,10 +134,7 @@ def variants_grid(
             winner = max(known) if id in higher else min(known)
             for marks, row in zip(best, table, strict=True):
                 marks.update([index] if row[index] == winner else [])
-    rows = [
-        Row(n, n, values, best=frozenset(marks))
-        for n, values, marks in zip(records, table, best, strict=True)
-    ]
+    rows = [Row(n, n, values, best=frozenset(marks)) for n, values, marks in zip(records, table, best, strict=True)]
     ratios = any(heading.unit == "x" for heading, _ in chosen)
     sentences = [*([f"Ratios are against {baseline}."] if ratios else []), *_conditions(variants)]
     noisy = [name for name, variant in variants.items() if variant.totals.noisy]
@@ -173,15 +153,10 @@ def nodes_grid(
     for analysis in (old, new):
         nodes = analysis.recording.nodes
         sides.append(
-            {
-                nodes[n].name: analysis.share(n)
-                for n in dict.fromkeys(p.node for p in analysis.recording.paths)
-            }
+            {nodes[n].name: analysis.share(n) for n in dict.fromkeys(p.node for p in analysis.recording.paths)}
         )
     before, after = sides
-    if (
-        len(old.recording.roots) == len(new.recording.roots) == 1
-    ):  # A lone root is the whole, whatever its name.
+    if len(old.recording.roots) == len(new.recording.roots) == 1:  # A lone root is the whole, whatever its name.
         old_root, new_root = (a.recording.nodes[a.recording.roots[0]].name for a in (old, new))
         if new_root not in before:
             before = {new_root if name == old_root else name: share for name, share in before.items()}
@@ -197,16 +172,13 @@ def nodes_grid(
             found = change(was, now, metric)
             record.update(change_pct=found.percent, status=found.verdict or None)
             if record["calls_before"] != record["calls_after"]:
-                record["status"] = (
-                    "more calls" if record["calls_after"] > record["calls_before"] else "fewer calls"
-                )
+                record["status"] = "more calls" if record["calls_after"] > record["calls_before"] else "fewer calls"
         records.append(record)
 
     def impact(record: dict[str, Any]) -> tuple[bool, float]:
         per_call = METRICS[metric].unit == "s" and metric not in _SUMMED_OVER_RUNS
         was, now = (
-            (record.get(s) or 0) * (record.get(f"calls_{s}", 0) if per_call else 1)
-            for s in ("before", "after")
+            (record.get(s) or 0) * (record.get(f"calls_{s}", 0) if per_call else 1) for s in ("before", "after")
         )
         return record["status"] in ("same", "noise", None), -abs(now - was)
 
@@ -223,13 +195,8 @@ def nodes_grid(
     headings = {heading.id: heading for heading in listed}
     recounted = any("calls" in (record["status"] or "") for record in records)
     chosen = choose(columns, headings, [id for id in headings if recounted or "calls" not in id], style)
-    rows = [
-        Row(r["name"], r["name"], values_of(chosen, Cells(r["name"], r.get, headings)))
-        for r in records[:max_rows]
-    ]
-    notes = [
-        f"{header}{' per run' if metric in _SUMMED_OVER_RUNS else ''} of each node, largest changes first."
-    ]
+    rows = [Row(r["name"], r["name"], values_of(chosen, Cells(r["name"], r.get, headings))) for r in records[:max_rows]]
+    notes = [f"{header}{' per run' if metric in _SUMMED_OVER_RUNS else ''} of each node, largest changes first."]
     if unit == "s":
         notes.append("A change within the larger IQR is noise; with single calls it is unsure.")
     caption = " ".join(notes + _conditions(variants))

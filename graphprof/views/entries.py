@@ -60,15 +60,11 @@ def build(analysis: Analysis, *, once: bool, idle: bool) -> list[Entry]:
             if below := [child for path in entry.paths for child in analysis.children[path]]:
                 pending.append((entry, below))
 
-    unused = (
-        {w.nodes[0] for w in recording.weights or () if not w.used and w.kind != "buffer"} if idle else ()
-    )
+    unused = {w.nodes[0] for w in recording.weights or () if not w.used and w.kind != "buffer"} if idle else ()
     if unused:
         dag = analysis.dag
-        wanted = reach(
-            unused, [() if node in first else parents[:1] for node, parents in enumerate(dag.parents)]
-        )
-        for node in dag.top_down():
+        wanted = reach(unused, [() if node in first else parents[:1] for node, parents in enumerate(dag.parents)])
+        for node in dag.top_down:
             if node in wanted and node not in first:
                 first[node] = Entry(recording.nodes[node].name, [node], [])
                 (first[dag.parents[node][0]] if dag.parents[node] else top).children.append(first[node])
@@ -101,6 +97,7 @@ def shorten_labels(entries: list[Entry]) -> None:
 
 def weigh(analysis: Analysis, entries: list[Entry]) -> None:
     paths, whole = analysis.recording.paths, analysis.whole
+    params_below = analysis.holdings.params_below
     per_ns, per_flop = 1 / (analysis.root_ns or 1), 1 / (whole.flops or 1)
     # Where there is time or compute to show, parameters count for less.
     per_param = (0.05 if analysis.timed else 0.5) / (whole.size.params or 1)
@@ -109,7 +106,7 @@ def weigh(analysis: Analysis, entries: list[Entry]) -> None:
         for path in entry.paths:
             ns += paths[path].timing.total_ns
             flops += analysis.flops_below[path]
-        params = analysis.holdings.below(entry.nodes).params if analysis.weighed else 0
+        params = params_below(entry.nodes[0])
         entry.weight = max(ns * per_ns, flops * per_flop, params * per_param)
 
 

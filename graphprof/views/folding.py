@@ -27,7 +27,7 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry]) -> None:
             is_top = entry in roots
             if is_top and len(entry.children) <= _FEW_STAGES:  # These fold only if they are also of one size.
                 for child in entry.children:
-                    size = analysis.holdings.below(child.nodes).params
+                    size = analysis.holdings.params_below(child.nodes[0])
                     child.shape = shapes.setdefault((child.shape, size), len(shapes))
             entry.children = _fold_siblings(entry.children, 3 if is_top else 2)
         for child in entry.children:
@@ -55,9 +55,7 @@ def _fold_run(run: list[Entry], prefix: str, least: int) -> list[Entry]:
     weights: dict[int, list[float]] = {}
     for entry in run:
         weights.setdefault(entry.shape, []).append(entry.weight)
-    limits = {
-        k: max(_OUTLIER_SHARE, _OUTLIER_FACTOR * sorted(w)[(len(w) - 1) // 2]) for k, w in weights.items()
-    }
+    limits = {k: max(_OUTLIER_SHARE, _OUTLIER_FACTOR * sorted(w)[(len(w) - 1) // 2]) for k, w in weights.items()}
     shapes = [entry.shape if entry.weight <= limits[entry.shape] else -1 - at for at, entry in enumerate(run)]
 
     folded, start = [], 0
@@ -69,9 +67,7 @@ def _fold_run(run: list[Entry], prefix: str, least: int) -> list[Entry]:
                 end += 1
             if (end - start) // trial >= least and end - start > length:
                 length, period = end - start, trial
-        folded += [
-            _merge(run[start + offset : start + length : period], prefix, period) for offset in range(period)
-        ]
+        folded += [_merge(run[start + offset : start + length : period], prefix, period) for offset in range(period)]
         start += length
     return folded
 
@@ -80,9 +76,7 @@ def _merge(twins: list[Entry], prefix: str, period: int) -> Entry:
     if len(twins) == 1:
         return twins[0]
     first, second, last = (twins[index].label[len(prefix) :] for index in (0, 1, -1))
-    span = (
-        f"{first}..{last}" if period == 1 else f"{first},{second}" + (f"..{last}" if len(twins) > 2 else "")
-    )
+    span = f"{first}..{last}" if period == 1 else f"{first},{second}" + (f"..{last}" if len(twins) > 2 else "")
     merged = combine(twins, prefix + span)
     merged.repeats = len(twins)
     pending = [(merged, twins)]

@@ -29,17 +29,13 @@ def unknown_ops(totals: Totals) -> list[str]:
     if not totals.unknown_ops:
         return []
     names = ", ".join(totals.unknown_ops)
-    remedy = (
-        "" if all("outside torch" in name for name in totals.unknown_ops) else "; see graphprof.register_rule"
-    )
+    remedy = "" if all("outside torch" in name for name in totals.unknown_ops) else "; see graphprof.register_rule"
     return [f"Not counted: {names}. Compute is a lower bound{remedy}."]
 
 
 def _parameters(totals: Totals) -> Iterator[str]:
     frozen = totals.params - totals.trainable_params
-    parts = [
-        f"{totals.params:,} ({f'{frozen:,} frozen' if frozen else 'all trainable'})" if totals.params else "0"
-    ]
+    parts = [f"{totals.params:,} ({f'{frozen:,} frozen' if frozen else 'all trainable'})" if totals.params else "0"]
     if totals.effective_params != totals.params:
         parts.append(f"{totals.effective_params:,} after pruning")
     sizes = {
@@ -47,9 +43,7 @@ def _parameters(totals: Totals) -> Iterator[str]:
         "buffers ": totals.buffer_bytes,
         "optimizer state ": totals.optimizer_bytes,
     }
-    yield "Parameters: " + ", ".join(
-        parts + [f"{what}{human(size, 'B')}" for what, size in sizes.items() if size]
-    )
+    yield "Parameters: " + ", ".join(parts + [f"{what}{human(size, 'B')}" for what, size in sizes.items() if size])
     if totals.tied:
         ties = _some([" = ".join(names) for names in totals.tied])
         yield f"Tied: {ties}; counted per path, parameters are {totals.per_path_params:,}"
@@ -71,9 +65,7 @@ def _latency(analysis: Analysis, totals: Totals) -> Iterator[str]:
     if len(totals.device_s) > 1:
         yield "Devices: " + ", ".join(f"{device} {human(s, 's')}" for device, s in totals.device_s.items())
     recording = analysis.recording
-    overhead_ns = (recording.overhead_ns or 0) * (
-        sum(path.timing.calls for path in recording.paths) - totals.runs
-    )
+    overhead_ns = (recording.overhead_ns or 0) * (sum(path.timing.calls for path in recording.paths) - totals.runs)
     if overhead_ns > _NOTABLE_OVERHEAD * analysis.root_ns > 0:
         share = min(100 * overhead_ns / analysis.root_ns, 100)
         yield f"Overhead: recording is about {share:.0f}% of these times ({recording.overhead_ns} ns a call)"
@@ -96,9 +88,7 @@ def overview(analysis: Analysis, totals: Totals) -> list[str]:
             "output": totals.output_bytes,
             "CUDA allocator peak": totals.allocator_peak_bytes,
         }
-        lines.append(
-            "Memory: " + ", ".join(f"{k} {human(size, 'B')}" for k, size in sizes.items() if size is not None)
-        )
+        lines.append("Memory: " + ", ".join(f"{k} {human(size, 'B')}" for k, size in sizes.items() if size is not None))
     if analysis.timed:
         lines += _latency(analysis, totals)
     return lines or ["Nothing has been recorded yet."]

@@ -27,9 +27,7 @@ class Listing(NamedTuple):
 
 
 def _headings(*columns: str | tuple[str, str, str]) -> dict[str, Heading]:
-    headings = [
-        METRIC_HEADINGS[column] if isinstance(column, str) else Heading(*column) for column in columns
-    ]
+    headings = [METRIC_HEADINGS[column] if isinstance(column, str) else Heading(*column) for column in columns]
     return {heading.id: heading for heading in headings}
 
 
@@ -70,9 +68,7 @@ def ops(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
             "calls": analysis.per_run(sum(op.calls * analysis.scale[at] for at, op in members)),
         }
         if not grouped:
-            record.update(
-                node=recording.nodes[recording.paths[at].node].name, output_shape=first.output_shape
-            )
+            record.update(node=recording.nodes[recording.paths[at].node].name, output_shape=first.output_shape)
         if first.known:
             macs, flops = analysis.per_run(cost.macs), analysis.per_run(cost.flops)
             record.update(macs=macs, net_macs=macs, flops=flops, net_flops=flops)
@@ -81,11 +77,7 @@ def ops(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     sums = ("flops", "calls", "macs", "net_macs", "net_flops", "flops_pct")
     headings = _headings(("node", "Node", "text"), "output_shape", *sums)
     default = [*([] if grouped else ["node", "output_shape"]), "calls", "macs", "flops", "flops_pct"]
-    note = (
-        f"{len(executed):,} rows are grouped by op; fold=False lists each."
-        if grouped and fold is None
-        else ""
-    )
+    note = f"{len(executed):,} rows are grouped by op; fold=False lists each." if grouped and fold is None else ""
     return Listing(records, headings, default, sums, "flops" if grouped else "order", note)
 
 
@@ -115,13 +107,9 @@ def params(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
         if weight.kind != "buffer"
     ]
     sums = ("params", "net_params", "params_pct", "trainable_params", "effective_params", "param_bytes")
-    headings = _headings(
-        ("node", "Node", "text"), ("shape", "Shape", "shape"), *sums, ("state", "State", "text")
-    )
+    headings = _headings(("node", "Node", "text"), ("shape", "Shape", "shape"), *sums, ("state", "State", "text"))
     pruned = ["effective_params"] if analysis.whole.size.pruned else []
-    return Listing(
-        records, headings, ["shape", "params", *pruned, "params_pct", "param_bytes", "state"], sums
-    )
+    return Listing(records, headings, ["shape", "params", *pruned, "params_pct", "param_bytes", "state"], sums)
 
 
 def calls(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
@@ -137,9 +125,7 @@ def calls(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listin
     records = []
     for (node, shapes), members in groups.items():
         net = add_costs(analysis.own[index] for index in members)
-        share = Share(
-            analysis, [node], members, net, [index for index in members if analysis.outermost[index]]
-        )
+        share = Share(analysis, [node], members, net, [index for index in members if analysis.outermost[index]])
         record = {column: METRICS[column].read(share) for column in columns}
         records.append({"name": analysis.recording.nodes[node].name, "input_shape": shapes or None, **record})
     shaped = ["input_shape"] if any(shapes for _, shapes in groups) else []
@@ -191,9 +177,7 @@ def values(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
                 "state": found.state,
             }
             if found.elements:
-                record.update(
-                    found._asdict(), sd=None if found.variance is None else math.sqrt(found.variance)
-                )
+                record.update(found._asdict(), sd=None if found.variance is None else math.sqrt(found.variance))
                 record["not_finite"] = found.nans + found.infs  # type: ignore[assignment]
             records.append(record)
     _need(bool(records), "values", "pass values=True, and meter a run")

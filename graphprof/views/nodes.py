@@ -82,9 +82,7 @@ def select(
     while stack:
         entry, level = stack.pop()
         lines.append(Line(entry, level, shares[entry]))
-        stack += [
-            (child, level + 1) for child in reversed(entry.children if flat else arranged(entry.children))
-        ]
+        stack += [(child, level + 1) for child in reversed(entry.children if flat else arranged(entry.children))]
     if flat:
         lines = [Line(entry, 0, shares[entry]) for entry in arranged([line.entry for line in lines])]
     left_out = folded - sum(entry.kind == NODE for entry in shown)
@@ -119,7 +117,7 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
     if analysis.weighed:
         by_node = {node: entry for entry in reversed(shown) for node in entry.nodes}
         params = dict.fromkeys(shown, 0)
-        for node in analysis.dag.top_down():
+        for node in analysis.dag.top_down:
             if node not in by_node:
                 paths, parents = analysis.paths_of[node], analysis.dag.parents[node]
                 by_node[node] = owners[paths[0]] if paths else by_node[parents[0]] if parents else shown[0]
@@ -133,9 +131,7 @@ def _share(analysis: Analysis, entry: Entry, net: Cost) -> Share:
     if entry.op is not None:
         op = entry.op
         fixed: dict[str, Any] = dict.fromkeys(("output_bytes", "peak_bytes", "flops_per_s"))
-        fixed.update(
-            type="op", output_shape=op.output_shape, net_params=0, calls=None if analysis.timed else op.calls
-        )
+        fixed.update(type="op", output_shape=op.output_shape, net_params=0, calls=None if analysis.timed else op.calls)
         share = Share(analysis, [], [], net, fixed=fixed)
         share.macs, share.flops, share.metered = net.macs, net.flops, op.known
         return share

@@ -91,9 +91,7 @@ def _box(line: Line, net: float, heat: float) -> Box:
     figures = [f"net {percent(100 * net)}%"]
     if cells.macs:
         figures.append(human(cells.macs, "amount") + ("MACs" if cells.macs >= 999.5 else " MACs"))
-    fill = "#" + "".join(
-        f"{round(cold + (hot - cold) * heat):02x}" for cold, hot in zip(_COLD, _HOT, strict=True)
-    )
+    fill = "#" + "".join(f"{round(cold + (hot - cold) * heat):02x}" for cold, hot in zip(_COLD, _HOT, strict=True))
     return Box(
         entry.name,
         entry.label if entry.kind == REST else label_of(line, full=False, typed=False),

@@ -95,9 +95,7 @@ def _node_grid(analysis: Analysis, request: Request, style: Style) -> Grid:
     ]
     whole = Row("Total", "Total", values_of(chosen, nodes.cells_of("Total", analysis.whole)))
     rooted = not flat and sum(not row.depth for row in rows) == 1
-    return Grid(
-        [heading for heading, _ in chosen], rows, style, [whole] if rows else [], [note], rooted=rooted
-    )
+    return Grid([heading for heading, _ in chosen], rows, style, [whole] if rows else [], [note], rooted=rooted)
 
 
 def _list_grid(listing: Listing, request: Request, style: Style) -> Grid:
@@ -158,9 +156,7 @@ def modelkit_grid(analysis: Analysis, totals: Totals, request: Request) -> Grid:
         cells = nodes.cells_of(line.entry.name, line.share)
         calls = cells.calls if analysis.timed and line.entry.kind == NODE else 0
         per_call = {"net_per_call_s": cells.net_s, "per_call_s": cells.total_s}
-        values = [
-            (per_call[h.id] / calls if calls else None) if h.id in per_call else cells[h.id] for h in headings
-        ]
+        values = [(per_call[h.id] / calls if calls else None) if h.id in per_call else cells[h.id] for h in headings]
         rows.append(Row(line.entry.name, nodes.label_of(line, full=True, typed=False), values))
     notes = [note] if note else []
     if analysis.metered:

@@ -51,9 +51,7 @@ def human(value: Any, unit: str, digits: int = 3) -> str:
     if unit == "x" and value is not None:
         return f"{value:.2f}x"
     if unit in ("number", "count") and isinstance(value, float):
-        return (
-            f"{value:,.{decimals_for(value, digits)}f}" if 1e-4 <= abs(value) < 1e9 else f"{value:.{digits}g}"
-        )
+        return f"{value:,.{decimals_for(value, digits)}f}" if 1e-4 <= abs(value) < 1e9 else f"{value:.{digits}g}"
     if value is None or unit not in SCALES or not value or not math.isfinite(value):
         return "0" if value == 0 and unit in SCALES else raw(value, unit)
     factor, name = scale_for(value, unit, digits)
