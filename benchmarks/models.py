@@ -39,10 +39,7 @@ def slowdown():
     rows = []
     for name, make in MODELS.items():
         model, x = make()
-        contenders = {
-            "plain": contextlib.nullcontext,
-            "graphprof": functools.partial(graphprof.Profiler, model),
-        }
+        contenders = {"plain": contextlib.nullcontext, "graphprof": functools.partial(graphprof.Profiler, model)}
         base, extras = added(contenders, 60, functools.partial(while_attached, model=model, x=x, runs=10))
         rows.append((name, f"{base * 100:.1f}", f"{extras['graphprof'] / base:.1%}"))
     show(rows, ["every module timed", "plain ms", "slowdown"])
@@ -95,14 +92,7 @@ def summary():
         rows.append((name, *times, f"{min(peers) / ours:.2f}"))
     show(
         rows,
-        [
-            "ms over one forward",
-            "graphprof",
-            "FlopCounterMode",
-            "torchinfo",
-            "torchlens",
-            "best peer over graphprof",
-        ],
+        ["ms over one forward", "graphprof", "FlopCounterMode", "torchinfo", "torchlens", "best peer over graphprof"],
     )
 
 

@@ -65,11 +65,7 @@ def operations():
     with tempfile.TemporaryDirectory() as folder:
         columns = [measure(size, Path(folder)) for size in SIZES]
     rows = [
-        (
-            name,
-            *(f"{times[name] * 1e3:,.1f}" for times in columns),
-            f"{columns[2][name] / columns[1][name]:.0f}",
-        )
+        (name, *(f"{times[name] * 1e3:,.1f}" for times in columns), f"{columns[2][name] / columns[1][name]:.0f}")
         for name in columns[0]
     ]
     show(rows, ["ms", *(f"{size:,} nodes" for size in SIZES), "last over middle"])

@@ -44,10 +44,7 @@ _table_options = _together(
     click.option("--style", type=_FILE, help="A style in YAML."),
     click.option("-f", "--format", "form", help="text, csv, github, latex_booktabs, json, mermaid, dot, ..."),
     click.option(
-        "-o",
-        "--output",
-        type=click.Path(dir_okay=False),
-        help="Write this file; its extension is the format.",
+        "-o", "--output", type=click.Path(dir_okay=False), help="Write this file; its extension is the format."
     ),
     click.option("--caption", help="For LaTeX."),
     click.option("--label", help="For LaTeX."),

@@ -147,7 +147,8 @@ class Report:
         request = Request(max_rows=MAX_ROWS if print_table else None)._replace(**rows)
         if options and not print_table:
             raise ValueError(
-                f"{', '.join(options)} would be ignored: a dict takes depth, where, max_rows and fold, and the options for text need print_table=True"
+                f"{', '.join(options)} would be ignored: a dict takes depth, where, max_rows and fold, "
+                "and the options for text need print_table=True"
             )
         grid = modelkit_grid(self._analysis, self.totals, request)
         if print_table:

@@ -120,4 +120,4 @@ def run_script(path: str, arguments: Sequence[str], meter: bool) -> tuple[Report
         status = 1
     finally:
         catcher.close()
-    return catcher.profiler and catcher.profiler.report(), status
+    return catcher.profiler.report() if catcher.profiler else None, status

@@ -5,17 +5,7 @@ import graphprof
 
 AWKWARD_NAMES = [
     *("a|b", "__call__", "<script>alert(1)</script>", "[0]", "[red]", "1.10", "007", "1e5", "=1+1", "50%"),
-    *(
-        "\u03bc\u03b1\u03b2",
-        "two\nlines",
-        "*star*",
-        "a\\b",
-        "`tick`",
-        "$x$ & y_1",
-        "[link](x)",
-        'say "hi"',
-        "~~x~~",
-    ),
+    *("\u03bc\u03b1\u03b2", "two\nlines", "*star*", "a\\b", "`tick`", "$x$ & y_1", "[link](x)", 'say "hi"', "~~x~~"),
 ]
 
 

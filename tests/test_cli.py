@@ -64,18 +64,7 @@ def test_summary_and_profile_of_factories(run, tmp_path):
     )
     totals = graphprof.load(tmp_path / "out.json").totals
     assert (totals.runs, totals.macs) == (4, 24)
-    done = run(
-        "profile",
-        "models:Upper",
-        "--input",
-        '"hi"',
-        "--kwargs",
-        '{"times": 2}',
-        "--repeats",
-        "2",
-        "-f",
-        "json",
-    )
+    done = run("profile", "models:Upper", "--input", '"hi"', "--kwargs", '{"times": 2}', "--repeats", "2", "-f", "json")
     assert json.loads(done.stdout)["runs"] == 2
 
 

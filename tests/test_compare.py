@@ -44,14 +44,7 @@ def test_node_by_node():
         timed(same=1, jitter=1.05, slow=9, quick=2, new=1),
     )
     table = graphprof.compare({"before": before, "after": after}, by="node").to_dict()
-    statuses = {
-        "same": "same",
-        "jitter": "noise",
-        "slow": "worse",
-        "quick": "better",
-        "old": "removed",
-        "new": "added",
-    }
+    statuses = {"same": "same", "jitter": "noise", "slow": "worse", "quick": "better", "old": "removed", "new": "added"}
     assert dict(zip(table["name"], table["status"], strict=True)) == {"Model": "worse", **statuses}
     assert (table["name"][0], table["change_pct"][0]) == ("slow", pytest.approx(800, rel=0.02))
 

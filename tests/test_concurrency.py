@@ -162,7 +162,7 @@ def test_1000_concurrent_requests_do_not_mix(clock):
     assert report.what_if({"inner": 10}) == pytest.approx(1.0)
 
 
-def test_what_if_follows_chains_and_queues(clock):
+def test_what_if_follows_chains(clock):
     class Branches:
         def __init__(self, **seconds):
             self.model_dependencies = {name: Sleeper(time) for name, time in seconds.items()}
@@ -186,6 +186,54 @@ def test_what_if_follows_chains_and_queues(clock):
     for wrong, message in [({"e": 2}, "unknown node 'e'"), ({"a": 0}, "above 0")]:
         with pytest.raises(ValueError, match=message):
             report.what_if(wrong)
+
+
+def test_what_if_lets_queued_jobs_take_the_first_free_worker(clock):
+    """Two workers take a (8 s), b (5 s), then c (2 s) and d (4 s) after b. Events keep the fake time in order."""
+    began, finished = threading.Barrier(3), threading.Event()
+
+    class Job(Model):
+        def predict(self, name):
+            if name in "ab":
+                began.wait()
+            if name == "a":
+                finished.wait()
+            if name == "d":
+                clock.spend(1)
+                finished.set()
+                jobs[0].result()
+            clock.spend(self.seconds)
+
+    def fan_out(_):
+        with ThreadPoolExecutor(2) as pool:
+            jobs.extend(pool.submit(job.predict, name) for name, job in model.model_dependencies.items())
+            began.wait()
+
+    model, jobs = Spawning(fan_out), []
+    model.model_dependencies = {name: Job(clock, seconds) for name, seconds in zip("abcd", (0, 5, 2, 3), strict=True)}
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model.predict()
+    assert profiler.report().totals.total_s == 11
+    assert profiler.report().what_if({"a": 4}) == pytest.approx(8)
+
+
+@pytest.mark.parametrize("spawn", [new_pool, lambda function: asyncio.run(asyncio.to_thread(function))])
+def test_a_torch_layer_that_only_later_starts_a_thread_is_still_its_parent(spawn):
+    import torch
+
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.leaf = Leaf()
+
+        def forward(self, spawns):
+            return spawns and spawn(self.leaf.predict)
+
+    model = torch.nn.Sequential(Layer())
+    with graphprof.Profiler(model) as profiler:
+        for spawns in (False, False, True, True):
+            model(spawns)
+    assert edges(profiler.report()) == {("Sequential", "0"): 4, ("0", "0.leaf"): 2}
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="TaskGroup came with Python 3.11")
@@ -274,10 +322,9 @@ def test_a_returned_generator_or_coroutine_continues_the_call(clock):
     class Lazy(Model):
         def predict(self, kind=None):
             clock.spend(1)
-            return {
-                "items": lambda: (clock.spend(2) for _ in range(2)),
-                "later": lambda: asyncio.sleep(4),
-            }.get(kind, int)()
+            return {"items": lambda: (clock.spend(2) for _ in range(2)), "later": lambda: asyncio.sleep(4)}.get(
+                kind, int
+            )()
 
     class Caller:
         def __init__(self):
@@ -352,12 +399,7 @@ def test_an_async_generator_likewise(clock):
     with graphprof.Profiler(model, clock=clock) as profiler:
         run_in_fake_time(clock, main())
     assert [log[0], log[1], log[3]] == ["sent", "closed", "closed"]
-    assert [profiler.report().totals[id] for id in ("calls", "errors", "total_s", "first_item_s")] == [
-        2,
-        0,
-        4,
-        1,
-    ]
+    assert [profiler.report().totals[id] for id in ("calls", "errors", "total_s", "first_item_s")] == [2, 0, 4, 1]
 
 
 def test_a_section_open_across_a_yield_pauses_too(clock):

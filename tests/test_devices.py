@@ -66,12 +66,7 @@ def device(clock):
 def test_a_kernel_is_billed_to_its_node_and_nothing_waits_before_the_report(clock, device):
     steps = {"heavy": Step(lambda: device.launch(5)), "light": Step(lambda: device.launch(1))}
     model = Model(
-        clock,
-        2,
-        **steps,
-        fetch=Step(device.synchronize),
-        after=Model(clock, 3),
-        tail=Step(lambda: device.launch(4)),
+        clock, 2, **steps, fetch=Step(device.synchronize), after=Model(clock, 3), tail=Step(lambda: device.launch(4))
     )
     with graphprof.Profiler(model, clock=clock, device=device) as profiler:
         model.predict()
@@ -142,11 +137,7 @@ def test_gpu_net_times_add_up_and_the_heavy_matmul_is_billed_for_itself():
 @needs_gpu
 @pytest.mark.parametrize(
     "model",
-    [
-        torch.nn.TransformerEncoderLayer(64, 4, batch_first=True),
-        torch.nn.LSTM(16, 32, 2),
-        torch.nn.Conv2d(3, 8, 3),
-    ],
+    [torch.nn.TransformerEncoderLayer(64, 4, batch_first=True), torch.nn.LSTM(16, 32, 2), torch.nn.Conv2d(3, 8, 3)],
 )
 def test_gpu_macs_equal_the_cpus(model):
     on_cpu, on_gpu = graphprof.summary(model.cpu()).totals, graphprof.summary(model.cuda()).totals

@@ -29,17 +29,7 @@ def test_models_are_found_in_attributes_and_containers_once_each():
     root.heads = {"en": Model(None), enum.Enum("Language", "FR").FR: Model(None)}
     root.parts = Parts(Model(None))
     root.net = torch.nn.Sequential(torch.nn.ModuleList([torch.nn.ReLU()]))
-    expected = [
-        "deep",
-        "shared",
-        "stages.0",
-        "stages.1.1",
-        "heads.en",
-        "heads.FR",
-        "parts.head",
-        "net",
-        "net.0.0",
-    ]
+    expected = ["deep", "shared", "stages.0", "stages.1.1", "heads.en", "heads.FR", "parts.head", "net", "net.0.0"]
     assert names(root) == ["Model", *expected]
 
 
@@ -58,15 +48,7 @@ def test_what_is_no_model_gets_no_row():
         def __call__(self): ...
 
     root = Model(None)
-    root.things = [
-        logging.getLogger("x"),
-        json.JSONEncoder(),
-        Model,
-        print,
-        lambda: 1,
-        Label("a"),
-        AppConfig(),
-    ]
+    root.things = [logging.getLogger("x"), json.JSONEncoder(), Model, print, lambda: 1, Label("a"), AppConfig()]
     root.data = [np.ones(3), torch.ones(3), b"bytes", torch.ops.aten.add, json]
     assert names(root) == ["Model"]
 
@@ -83,7 +65,7 @@ def test_discovery_runs_none_of_an_objects_code():
     assert names(root) == ["Model", "touchy", "lazy.inner"]
 
 
-@pytest.mark.parametrize("shape", [list, lambda items: dict(enumerate(items)), lambda items: [items[:1000]] + [items]])
+@pytest.mark.parametrize("shape", [list, lambda items: dict(enumerate(items)), lambda items: [items[:1000], items]])
 def test_data_is_probed_and_not_crawled(shape):
     root = Model(None)
     root.data = shape([(1.5,)] * 1_000_000 + [Model(None)])

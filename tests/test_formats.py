@@ -5,15 +5,7 @@ import xml.etree.ElementTree as ElementTree
 from html.parser import HTMLParser
 
 import pytest
-from helpers import (
-    AWKWARD_NAMES,
-    Model,
-    Sleeper,
-    awkward_report,
-    documented_pipeline,
-    record,
-    run_in_fake_time,
-)
+from helpers import AWKWARD_NAMES, Model, Sleeper, awkward_report, documented_pipeline, record, run_in_fake_time
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
 from rich.console import Console
@@ -235,12 +227,7 @@ def test_opentelemetry_spans_have_parents_and_meters():
     report = graphprof.profile(torch.nn.Sequential(torch.nn.Linear(4, 2)), repeats=2)
     assert report.export_spans(provider) == 4
     root, child, second_root, _ = exporter.get_finished_spans()
-    assert (root.name, root.parent, child.name, child.parent.span_id) == (
-        "Sequential",
-        None,
-        "0",
-        root.context.span_id,
-    )
+    assert (root.name, root.parent, child.name, child.parent.span_id) == ("Sequential", None, "0", root.context.span_id)
     assert root.start_time <= child.start_time <= child.end_time <= root.end_time
     assert (child.attributes["graphprof.macs"], child.attributes["graphprof.params"]) == (8, 10)
     assert root.context.trace_id != second_root.context.trace_id
@@ -252,12 +239,12 @@ def test_tvms_json_and_csv_are_written_with_net_times(clock, tmp_path):
     document = json.loads((tmp_path / "tvm.json").read_text())
     assert list(document) == ["calls", "device_metrics", "configuration"]
     assert document["calls"][2] == {
-        "Name": {"string": "model_a"}, "Duration (us)": {"microseconds": 2e6}, "Count": {"count": 2},
-
-            "Percent": {"percent": 200 / 3.5},
-            "Device": {"string": "cpu0"},
-            "Argument Shapes": {"string": ""}
-        ,
+        "Name": {"string": "model_a"},
+        "Duration (us)": {"microseconds": 2e6},
+        "Count": {"count": 2},
+        "Percent": {"percent": 200 / 3.5},
+        "Device": {"string": "cpu0"},
+        "Argument Shapes": {"string": ""},
     }
     assert graphprof.load(tmp_path / "tvm.json").graph.nodes["model_a"]["net_s"] == 2.0
     assert report.render("tvm-csv").splitlines()[0] == "Argument Shapes,Count,Device,Duration (us),Name,Percent"

@@ -180,8 +180,5 @@ def test_every_cost_has_one_owner(drawn, requests, pick):
 @given(st.sampled_from(["view", "columns", "sort", "units", "depth", "fold", "max_rows"]), st.text(min_size=1))
 def test_nothing_is_accepted_and_ignored(option, text):
     clock = FakeClock()
-    with (
-        graphprof.Profiler(network(Scripted, clock)) as profiler,
-        pytest.raises(ValueError, match="from:|must be"),
-    ):
+    with graphprof.Profiler(network(Scripted, clock)) as profiler, pytest.raises(ValueError, match=r"from:|must be"):
         profiler.report().table(**{option: f"no {text}"})

@@ -124,11 +124,7 @@ def test_a_text_classification_pipeline(transformers, tmp_path):
         classifier.tokenizer.save_pretrained(tmp_path)
         copy.deepcopy(classifier.tokenizer)("unrecorded")
     graph = profiler.report().graph
-    for edge in [
-        ("preprocess", "tokenizer"),
-        ("forward", "model"),
-        ("TextClassificationPipeline", "postprocess"),
-    ]:
+    for edge in [("preprocess", "tokenizer"), ("forward", "model"), ("TextClassificationPipeline", "postprocess")]:
         assert graph.edges[edge]["calls"] == 1
     assert graph.nodes["tokenizer"]["calls"] == 2
     saved = json.loads((tmp_path / "tokenizer_config.json").read_text())

@@ -129,8 +129,7 @@ def test_packed_weights_count_in_their_real_dtype(dtype, size):
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape"),
-    [(nn.LSTM(4, 6, 2), (3, 1, 4)), (nn.GRU(4, 6), (3, 1, 4)), (nn.LSTMCell(4, 6), (1, 4))],
+    ("layer", "shape"), [(nn.LSTM(4, 6, 2), (3, 1, 4)), (nn.GRU(4, 6), (3, 1, 4)), (nn.LSTMCell(4, 6), (1, 4))]
 )
 def test_packed_recurrent_weights(layer, shape):
     model = nn.Sequential(layer)
@@ -258,8 +257,5 @@ print(totals.params, totals.macs, len(totals.unknown_ops), peak() - before)
     params, macs, unknown, added = map(int, output.split())
     layer = 2 * 8192**2 + 2 * 8192 * 1024 + 3 * 8192 * 28672 + 2 * 2048 * 8192
     assert (params, unknown) == (68_976_648_192, 0)
-    assert macs - 2048 * (80 * layer + 8192 * 32000) in (
-        0,
-        2048 * 64,
-    )  # Some versions multiply out the rotary angles.
+    assert macs - 2048 * (80 * layer + 8192 * 32000) in (0, 2048 * 64)  # Some versions multiply out the rotary angles.
     assert added < 200e6

@@ -19,11 +19,7 @@ class Restless(nn.Module):
 
     def __init__(self, fails):
         super().__init__()
-        self.norm, self.drop, self.table = (
-            nn.BatchNorm1d(4),
-            nn.Dropout().eval(),
-            nn.Embedding(3, 4, max_norm=0.1),
-        )
+        self.norm, self.drop, self.table = (nn.BatchNorm1d(4), nn.Dropout().eval(), nn.Embedding(3, 4, max_norm=0.1))
         self.register_buffer("steps", torch.zeros(()))
         self.register_buffer("grown", torch.zeros(1))
         self.fails = fails

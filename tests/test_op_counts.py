@@ -116,12 +116,7 @@ CASES = {
     "sdpa reference": (sdpa(), [(1, 12, 64, 64)] * 3, 6291456, 12 * 64 * 64 * (2 + 5)),
     "sdpa cross": (sdpa(), [Q, KV, KV], 2 * 8 * 35 * 8, 8 * 12 * 8 + 5 * 8 * 35),
     "sdpa causal": (sdpa(is_causal=True), [Q, Q, Q], 2 * 8 * 25 * 8, 8 * 10 * 8 + 6 * 8 * 25),
-    "sdpa masked": (
-        lambda q, m: sdpa()(q, q, q, m > 0),
-        [Q, (5, 5)],
-        2 * 8 * 25 * 8,
-        8 * 10 * 8 + 6 * 8 * 25,
-    ),
+    "sdpa masked": (lambda q, m: sdpa()(q, q, q, m > 0), [Q, (5, 5)], 2 * 8 * 25 * 8, 8 * 10 * 8 + 6 * 8 * 25),
     "sdpa grouped, cached": (sdpa(enable_gqa=True), [(1, 4, 1, 8), *[(1, 2, 7, 8)] * 2], 2 * 4 * 7 * 8, None),
     "mha": (self_attention(), [(2, 5, 16)], ATTENTION_MACS, None),
     "mha heads": (self_attention(average_attn_weights=False), [(2, 5, 16)], ATTENTION_MACS, None),
@@ -245,21 +240,7 @@ def test_cudnn_rnn_costs_what_the_cpu_does(mode, kind, options):
     rnn, proj = kind(4, 6, 2, bidirectional=True, dropout=0.5, **options), options.get("proj_size", 0)
     weights = [meta(*p.shape) for p in rnn.parameters()]
     state = meta(4, 2, proj or 6), meta(4, 2, 6) if kind is nn.LSTM else None
-    args = (
-        meta(5, 2, 4),
-        weights,
-        len(weights) // 4,
-        meta(1),
-        *state,
-        mode,
-        6,
-        proj,
-        2,
-        False,
-        0.5,
-        True,
-        True,
-    )
+    args = (meta(5, 2, 4), weights, len(weights) // 4, meta(1), *state, mode, 6, proj, 2, False, 0.5, True, True)
     assert count(aten._cudnn_rnn, *args, [], None) == count(rnn, randn(5, 2, 4))
 
 
@@ -299,13 +280,7 @@ def test_low_precision_and_grouped_products():
 @pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
 @pytest.mark.parametrize(
     "layer",
-    [
-        nn.Linear(4, 6),
-        nn.LSTM(4, 6, 2, bidirectional=True),
-        nn.GRU(4, 6),
-        nn.LSTMCell(4, 6),
-        nn.GRUCell(4, 6),
-    ],
+    [nn.Linear(4, 6), nn.LSTM(4, 6, 2, bidirectional=True), nn.GRU(4, 6), nn.LSTMCell(4, 6), nn.GRUCell(4, 6)],
     ids=lambda layer: type(layer).__name__,
 )
 def test_dynamic_quantization_keeps_the_count(layer, dtype):
@@ -318,13 +293,7 @@ def test_dynamic_quantization_keeps_the_count(layer, dtype):
 
 
 def test_static_quantization_keeps_the_count():
-    layers = (
-        nn.Conv2d(4, 6, 3, groups=2),
-        nn.ReLU(),
-        nn.ConvTranspose2d(6, 2, 2),
-        nn.MaxPool2d(2),
-        nn.Flatten(),
-    )
+    layers = (nn.Conv2d(4, 6, 3, groups=2), nn.ReLU(), nn.ConvTranspose2d(6, 2, 2), nn.MaxPool2d(2), nn.Flatten())
     model = nn.Sequential(quantization.QuantStub(), *layers, nn.Linear(8, 3), quantization.DeQuantStub()).eval()
     model.qconfig, x = quantization.default_qconfig, randn(1, 4, 5, 5)
     observed = quantization.prepare(quantization.fuse_modules(model, [["1", "2"]]))

@@ -22,13 +22,7 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1.json"
 def test_a_report_of_format_1_opens_whole():
     report = graphprof.load(FORMAT_1)
     totals = report.totals
-    assert (totals.runs, totals.total_s, totals.params, totals.macs, totals.peak_bytes) == (
-        3,
-        0.018,
-        45,
-        32,
-        32,
-    )
+    assert (totals.runs, totals.total_s, totals.params, totals.macs, totals.peak_bytes) == (3, 0.018, 45, 32, 32)
     assert (totals.tied, totals.unused_params) == ((("first.weight", "second.weight"),), 21)
     assert len(report.table("calls", fold=False)) == 9
     assert report.table("values").to_dict()["state"] == ["ok"] * 3
@@ -135,11 +129,7 @@ def test_merging_keeps_meters_per_run_and_refuses_other_models(clock):
     totals = graphprof.merge([report, report]).totals
     assert (totals.runs, totals.params, totals.macs) == (6, 45, 32)
     sizes = [graphprof.summary(torch.nn.Linear(size, 1)) for size in (2, 3)]
-    for reports, message in [
-        (sizes, "different models"),
-        ([], "at least one"),
-        (["run.json"], "expected a Report"),
-    ]:
+    for reports, message in [(sizes, "different models"), ([], "at least one"), (["run.json"], "expected a Report")]:
         with pytest.raises((TypeError, ValueError), match=message):
             graphprof.merge(reports)
     assert graphprof.merge([report, record(documented_pipeline(clock), clock)]).totals.runs == 4

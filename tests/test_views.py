@@ -65,11 +65,7 @@ def test_the_retrieve_rerank_generate_example(compile_latex):
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         pipeline.predict(example.QUESTION)
     totals = profiler.report().totals
-    assert (totals.params, 2 * totals.macs, totals.unknown_ops) == (
-        122_387_969,
-        counter.get_total_flops(),
-        {},
-    )
+    assert (totals.params, 2 * totals.macs, totals.unknown_ops) == (122_387_969, counter.get_total_flops(), {})
 
     stages = {"Rag", "embedder", "reranker", "tokenizer", "generator"}
     markdown = profiler.summary(print_table=True, tablefmt="github")
@@ -110,16 +106,11 @@ def test_a_shared_node_stands_under_each_caller_with_its_share(clock):
     assert tree["total_s"] == [3.5, 1.5, 1.0, 0.7, 1.1, 1.0]
     flat = report.table("flat", ["net_s"]).to_dict()
     assert (flat["name"][0], flat["net_s"]) == ("model_a", [2.0, 0.7, 0.5, 0.2, 0.1])
-    assert report.table(sort="+total_s", depth=1).to_dict()["name"] == [
-        "Model",
-        "model_c",
-        "model_d",
-        "model_b",
-    ]
+    assert report.table(sort="+total_s", depth=1).to_dict()["name"] == ["Model", "model_c", "model_d", "model_b"]
     assert report.table(depth=1, columns="net_s").to_dict()["net_s"] == [0.2, 1.5, 0.7, 1.1]
     assert report.table(where=lambda row: row.net_s >= 1).to_dict()["name"] == ["Model", "model_a", "model_a"]
     assert report.focus("model_b").totals.total_s == 1.5
-    with pytest.raises(ValueError, match="unknown node 'model_e'.*model_d"):
+    with pytest.raises(ValueError, match=r"unknown node 'model_e'.*model_d"):
         report.focus("model_e")
 
 
@@ -133,14 +124,7 @@ def test_the_tree_opens_where_the_cost_is(clock):
         return Model(clock, **{f"{name}_{letter}": Model(clock, seconds * (letter == "q")) for letter in "opqrst"})
 
     report = record(Model(clock, cheap=branch("c", 0.001), dear=branch("d", 1), free=branch("f", 0)), clock)
-    assert report.table(max_rows=6).to_dict()["name"] == [
-        "Model",
-        "cheap",
-        "dear",
-        "d_q",
-        "dear ... 5 more",
-        "free",
-    ]
+    assert report.table(max_rows=6).to_dict()["name"] == ["Model", "cheap", "dear", "d_q", "dear ... 5 more", "free"]
     assert "Of 22 rows, 17 left out" in str(report.table(max_rows=6))
 
 
@@ -165,14 +149,7 @@ def test_columns(small):
     )
     row = {key: values[table.to_dict()["name"].index("second")] for key, values in table.to_dict().items()}
     details = "in_features=8, out_features=4, bias=False"
-    assert row == {
-        "name": "second",
-        "details": details,
-        "mode": "eval",
-        "params": 32,
-        "Reuse": 1.0,
-        "Late": None,
-    }
+    assert row == {"name": "second", "details": details, "mode": "eval", "params": 32, "Reuse": 1.0, "Late": None}
     assert "Weights" in str(table)
 
 
@@ -217,12 +194,7 @@ def test_the_values_view():
         | {"zeros": 1, "nans": 1, "infs": 1, "state": "ok"}
     )
     assert (table["state"][0], table["mean"][0], table["zeros"][0]) == ("over budget", None, None)
-    for value, state in [
-        (x.to("meta"), "meta device"),
-        ("text", "no tensor"),
-        (x[3:], "not finite"),
-        (x[:0], "empty"),
-    ]:
+    for value, state in [(x.to("meta"), "meta device"), ("text", "no tensor"), (x[3:], "not finite"), (x[:0], "empty")]:
         assert graphprof.summary(nn.Identity(), value, values=True).table("values").to_dict()["state"] == [state]
 
 

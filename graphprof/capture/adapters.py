@@ -6,18 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 ENTRIES = (
-    *(
-        "__call__",
-        "predict",
-        "forward",
-        "generate",
-        "encode",
-        "transform",
-        "embed",
-        "rerank",
-        "infer",
-        "invoke",
-    ),
+    *("__call__", "predict", "forward", "generate", "encode", "transform", "embed", "rerank", "infer", "invoke"),
     *("ainvoke", "stream", "decode", "predict_batch", "predict_gen", "predict_proba", "predict_log_proba"),
     "decision_function",
 )

@@ -252,14 +252,14 @@ def _enter_module(node: Found, kind: Kind) -> None:
     """Add the ways into a torch module that bypass `forward` or run code around it."""
     state = node.model.__dict__
     node.compiled = kind.is_compiled or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
+    # The work of a hook, such as applying a pruning mask, is its module's.
+    surrounded = state["_forward_pre_hooks"] or state["_forward_hooks"] or kind.rewrites_forward
     if state.get("_compiled_call_impl") is not None:  # After `module.compile()`.
         node.compiled = True
         node.entries = [entry for entry in node.entries if entry.method != "forward"]
         node.entries.append(Entry(node.model, "_compiled_call_impl", "forward"))
-    elif node.entries and not node.compiled:
-        # The work of a hook, such as applying a pruning mask, is its module's.
-        if state["_forward_pre_hooks"] or state["_forward_hooks"] or kind.rewrites_forward:
-            node.entries.append(Entry(node.model, "_call_impl", "__call__"))
+    elif node.entries and surrounded and not node.compiled:
+        node.entries.append(Entry(node.model, "_call_impl", "__call__"))
 
 
 def _items(collection: Any, start: int = 0, count: int = MAX_NODES) -> list[tuple[str, Any]]:

@@ -76,7 +76,7 @@ class Ledger:
         timings = []
         for row, square, first, last in zip(sums, squares, edges, edges[1:], strict=False):
             own = tuple(counts[first:last])
-            durations = Durations(sum(own), row[SUM], int(square), *row[MIN:], tuple(listed[first:last]), own)
+            durations = Durations._make((sum(own), row[SUM], int(square), *row[MIN:], tuple(listed[first:last]), own))
             timings.append(Timing._make([*row[:SUM], durations if own else Durations()]))
         return timings, tuple(Spans(kept, depths).as_runs() if kept else ())
 
@@ -96,7 +96,7 @@ class Ledger:
         usual = Window(None)
         logs = self._sequential[:]
         usual.log = reduce(iadd, logs, usual.log)
-        simple, general = [usual] if usual.log else [], []
+        simple, general = [usual] if usual.log else [], list[Window]()
         taken = 0
         for window in list(self._queue):
             events = window.run.events

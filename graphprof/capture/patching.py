@@ -105,11 +105,7 @@ def _patch_instance(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
     stack.wraps.append(wrap)
     if stack not in patches.stacks:
         patches.stacks.append(stack)
-    state["__getstate__"], state["_replicate_for_data_parallel"], state[name] = (
-        patches,
-        patches.replicate,
-        value,
-    )
+    state["__getstate__"], state["_replicate_for_data_parallel"], state[name] = (patches, patches.replicate, value)
     return partial(stack.remove, wrap)
 
 

@@ -75,10 +75,7 @@ class PathTable:
             return self._borrowed.get(lent) or self._borrowed.setdefault(lent, Place(*lent, borrowed=True))
         if key not in self._index:
             # An interrupt lands only at a call, so these three change together.
-            self._index[key], depth = (
-                len(self.keys),
-                0 if caller is self.top else self.depths[caller.path] + 1,
-            )
+            self._index[key], depth = (len(self.keys), 0 if caller is self.top else self.depths[caller.path] + 1)
             self.depths += [depth]
             self.keys += [key]
             self._lenders.setdefault(edge, self._index[key])

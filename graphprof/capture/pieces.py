@@ -60,13 +60,7 @@ class Continuation(FramedPiece):
     __slots__ = ("nests",)
 
     def __init__(self, recorder: Recorder, before: Frame, caller: Frame, method: str, nests: bool) -> None:
-        self.recorder, self.before, self.caller, self.nests, self.token = (
-            recorder,
-            before,
-            caller,
-            nests,
-            None,
-        )
+        self.recorder, self.before, self.caller, self.nests, self.token = (recorder, before, caller, nests, None)
         self.frame = (caller[0].with_method(method), caller[1], caller[2], caller[3])
 
     def open(self) -> None:

@@ -6,17 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from graphprof.core.durations import pool
-from graphprof.core.recording import (
-    NO_PARENT,
-    Metering,
-    Node,
-    OpCount,
-    Path,
-    Recording,
-    Timing,
-    Values,
-    Weight,
-)
+from graphprof.core.recording import NO_PARENT, Metering, Node, OpCount, Path, Recording, Timing, Values, Weight
 
 _KEPT_SPANS = 500_000
 
@@ -56,9 +46,7 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
             key = op.name, op.output_shape, op.known
             if seen := ops.get(key):
                 op = seen._replace(
-                    calls=seen.calls + op.calls,
-                    macs=seen.macs + op.macs,
-                    other_flops=seen.other_flops + op.other_flops,
+                    calls=seen.calls + op.calls, macs=seen.macs + op.macs, other_flops=seen.other_flops + op.other_flops
                 )
             ops[key] = op
     return filled[0]._replace(

@@ -25,13 +25,7 @@ class Metric(NamedTuple):
         return self.formula(share) if getattr(share, _NEEDS[self.group]) else None
 
 
-_NEEDS = {
-    "time": "timed",
-    "parameters": "weighed",
-    "compute": "metered",
-    "memory": "metered",
-    "description": "nodes",
-}
+_NEEDS = {"time": "timed", "parameters": "weighed", "compute": "metered", "memory": "metered", "description": "nodes"}
 
 
 def _seconds(ns: float | None) -> float | None:

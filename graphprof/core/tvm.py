@@ -17,10 +17,7 @@ def _tvm_device(device: str) -> str:
 
 
 def _duration(ns: float, analysis: Analysis) -> dict[str, dict[str, float]]:
-    return {
-        "Duration (us)": {"microseconds": ns / 1e3},
-        "Percent": {"percent": 100 * ns / (analysis.root_ns or 1)},
-    }
+    return {"Duration (us)": {"microseconds": ns / 1e3}, "Percent": {"percent": 100 * ns / (analysis.root_ns or 1)}}
 
 
 def to_tvm(analysis: Analysis, totals: Totals) -> dict[str, Any]:
@@ -72,11 +69,7 @@ def _field(metrics: Any, key: str, kind: Any, default: Any = None) -> Any:
 
 def from_tvm(document: dict[str, Any]) -> Recording:
     """Put the flat calls under one root that holds the time that no call accounts for."""
-    calls, devices, settings = (
-        document["calls"],
-        document["device_metrics"],
-        document.get("configuration", {}),
-    )
+    calls, devices, settings = (document["calls"], document["device_metrics"], document.get("configuration", {}))
     if not isinstance(calls, list) or not isinstance(devices, dict) or not isinstance(settings, dict):
         raise ValueError("damaged TVM report: calls must be a list, device_metrics and configuration objects")
     sums: dict[tuple[str, str], dict[str, list[int]]] = {}
@@ -102,10 +95,7 @@ def from_tvm(document: dict[str, Any]) -> Recording:
     total_ns = max(called_ns, math.floor(max(device_ns, default=0) + 0.5))
     own_ns = total_ns - called_ns
     return Recording(
-        nodes=(
-            Node(root, "report", tuple(range(1, len(nodes) + 1)), next(iter(devices), "cpu0")),
-            *nodes.values(),
-        ),
+        nodes=(Node(root, "report", tuple(range(1, len(nodes) + 1)), next(iter(devices), "cpu0")), *nodes.values()),
         roots=(0,),
         paths=(Path(NO_PARENT, 0, "", Timing(1, 0, total_ns, own_ns, own_ns, total_ns)), *paths),
         runs=1,

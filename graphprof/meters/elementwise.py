@@ -145,10 +145,7 @@ FORMULAS = table(
         """addcmul addcdiv glu _add_relu native_dropout_backward quantized.add_relu quantized.mul_relu
         quantized.add_scalar_relu quantized.mul_scalar_relu""": per_output(2),
         "lerp linalg_cross polar": per_output(3),
-        "native_dropout _fused_dropout": lambda a, out: (
-            0,
-            0 if a.get("train") is False else DROPOUT * a[0].numel(),
-        ),
+        "native_dropout _fused_dropout": lambda a, out: (0, 0 if a.get("train") is False else DROPOUT * a[0].numel()),
         """sum nansum mean prod amax amin max min cumsum cumprod cummax cummin _sparse_sum
         segment_reduce""": per_input(1),
         "aminmax linalg_vector_norm linalg__powsum norm native_norm": per_input(2),

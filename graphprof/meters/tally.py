@@ -61,18 +61,7 @@ class MeteredRun:
 class MeteredPiece(FramedPiece):
     """It stands where a timed call's lane does, in the frames of the calls below it."""
 
-    __slots__ = (
-        "base",
-        "births",
-        "last_child",
-        "outer",
-        "peak",
-        "place",
-        "run",
-        "running",
-        "session",
-        "tally",
-    )
+    __slots__ = ("base", "births", "last_child", "outer", "peak", "place", "run", "running", "session", "tally")
     top = anchor = None
     outer: MeteredPiece | None
     last_child: int

@@ -51,13 +51,7 @@ def _held(found: Found) -> Iterator[tuple[str, Any, str, Any]]:
             if tensor is not None:
                 yield prefix + name, tensor, "buffer", None
         if type(module).__module__.startswith(("torch.ao.", "torch.jit.")):
-            for name in (
-                "_packed_params",
-                "_packed_weight",
-                "param",
-                "_packed_weight_ih",
-                "_packed_weight_hh",
-            ):
+            for name in ("_packed_params", "_packed_weight", "param", "_packed_weight_ih", "_packed_weight_hh"):
                 if isinstance(packed := getattr(module, name, None), torch.ScriptObject):
                     labels = ("weight", "bias", "2", "3") if name != "param" else ("w_ih", "w_hh", "b_ih", "b_hh")
                     for label, tensor in zip(labels, _unpack(packed), strict=False):

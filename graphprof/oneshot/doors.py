@@ -195,10 +195,7 @@ def _measure(
             made_up = ""
             if input_shape is not None:
                 positional, named = make_up(root, modules, input_shape, dtype)
-                made_up, arguments = (
-                    describe_arguments(positional, named),
-                    (positional, {**arguments[1], **named}),
-                )
+                made_up, arguments = (describe_arguments(positional, named), (positional, {**arguments[1], **named}))
             copy = Copier(_input_device(root, nodes), [node.model for node in nodes])
 
             def run() -> None:

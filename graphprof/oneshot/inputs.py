@@ -45,7 +45,8 @@ class Copier:
             twin: Any = value.detach().to(self._device or value.device, copy=True)
             return twin.requires_grad_() if value.requires_grad else twin
         if isinstance(value, nn.utils.rnn.PackedSequence):  # Its batch sizes must stay on the CPU.
-            return value.to(self._device or value.data.device, copy=True)  # type: ignore[arg-type]
+            sizes = value.batch_sizes
+            return type(value)(*(part if part is sizes else self._copy(part, memo, depth) for part in value))
         if isinstance(value, np.ndarray):
             return value.copy("K")
         if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):

@@ -50,9 +50,9 @@ def _by_name(function: Any, arguments: Arguments) -> dict[str, Any]:
 
 
 def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
-    if isinstance(model, MethodType) and method is None and not isinstance(model.__self__, type):
-        if getattr(model.__self__, model.__name__, None) == model:
-            model, method = model.__self__, model.__name__
+    is_bound = isinstance(model, MethodType) and not isinstance(model.__self__, type)
+    if is_bound and method is None and getattr(model.__self__, model.__name__, None) == model:
+        model, method = model.__self__, model.__name__
     kind = Kind(type(model))
     plain = isinstance(model, FunctionType | BuiltinFunctionType | MethodType | functools.partial)
     if plain or (callable(model) and not kind.may_be_model and not isinstance(model, type)):

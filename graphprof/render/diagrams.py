@@ -16,9 +16,7 @@ _MARKED, _LINE, _INK = "#b30000", "#8a8f98", "#1b1f24"
 
 def _mermaid_text(text: str) -> str:
     return re.sub(
-        r"[^\w .,%()/]|(?<![^\W_])_|_(?![^\W_])|(?<=^\d)\.",
-        lambda match: f"#{ord(match[0])};",
-        printable(text),
+        r"[^\w .,%()/]|(?<![^\W_])_|_(?![^\W_])|(?<=^\d)\.", lambda match: f"#{ord(match[0])};", printable(text)
     )
 
 
@@ -45,7 +43,7 @@ def dot(picture: Picture) -> str:
         "digraph graphprof {",
         f'  graph [rankdir=LR, nodesep=0.18, ranksep=0.35, pad=0.15, {font}, fontsize=9, fontcolor="#57606a",',
         f"    label={_quoted(' ', *textwrap.wrap(picture.legend, 100))}];",
-        f'  node [shape=box, style="rounded,filled", color="{_LINE}", fontcolor="{_INK}", {font}, fontsize=10, margin="0.14,0.06"];',
+        f'  node [shape=box, style="rounded,filled", color="{_LINE}", fontcolor="{_INK}", {font}, fontsize=10];',
         f'  edge [color="{_LINE}", arrowsize=0.6, {font}, fontsize=9];',
     ]
     for index, box in enumerate(picture.boxes):

@@ -44,4 +44,5 @@ def html_table(grid: Grid, numbers: Numbers | None = None) -> str:
 
 def html_document(grid: Grid) -> str:
     head = '<meta charset="utf-8"><meta name="color-scheme" content="light dark"><title>graphprof</title>'
-    return f'<!doctype html>\n<html lang="en"><head>{head}</head>\n<body style="font-family:system-ui,sans-serif">\n{html_table(grid)}\n</body></html>\n'
+    body = f'<body style="font-family:system-ui,sans-serif">\n{html_table(grid)}\n</body>'
+    return f'<!doctype html>\n<html lang="en"><head>{head}</head>\n{body}</html>\n'

@@ -14,15 +14,23 @@ from graphprof.views.grid import Grid, Row
 
 _ESCAPES = {
     **{char: "\\" + char for char in "#$%&_{}"},
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}",
-    "<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}",
-
-        "'": r"\textquotesingle{}",
-        "\xb5": r"\ensuremath{\mu}",
-        "\xb1": r"\ensuremath{\pm}",
-        "\xdf": r"\ss{}"
-    ,
-    "\xd7": r"\ensuremath{\times}", "\xf8": r"\o{}", "\xe6": r"\ae{}", "\u2013": "--", "\u2014": "---",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "'": r"\textquotesingle{}",
+    "\xb5": r"\ensuremath{\mu}",
+    "\xb1": r"\ensuremath{\pm}",
+    "\xdf": r"\ss{}",
+    "\xd7": r"\ensuremath{\times}",
+    "\xf8": r"\o{}",
+    "\xe6": r"\ae{}",
+    "\u2013": "--",
+    "\u2014": "---",
 }
 _COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
 _ACCENTS = dict(zip(_COMBINING, "`'^~=u.\"rHvc", strict=True))

@@ -11,14 +11,7 @@ from graphprof.core.errors import import_extra
 from graphprof.render.text import as_sheet_text
 from graphprof.views.grid import Grid
 
-_NUMBER_FORMATS = {
-    "amount": "#,##0",
-    "B": "#,##0",
-    "count": "#,##0",
-    "%": "0.0",
-    "s": "0.000000",
-    "x": "0.00",
-}
+_NUMBER_FORMATS = {"amount": "#,##0", "B": "#,##0", "count": "#,##0", "%": "0.0", "s": "0.000000", "x": "0.00"}
 
 
 def columns_of(grid: Grid) -> dict[str, list[Any]]:

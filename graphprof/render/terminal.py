@@ -82,11 +82,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
 
     padding = (0, 1) if framed else (0, 0, 0, 2 if style.box == "none" else 1)
     table = Table(
-        box=_BOXES[style.box],
-        show_edge=framed,
-        pad_edge=framed,
-        padding=padding,
-        header_style=f"bold {accent}",
+        box=_BOXES[style.box], show_edge=framed, pad_edge=framed, padding=padding, header_style=f"bold {accent}"
     )
     table.add_column(
         Text(grid.name_header),

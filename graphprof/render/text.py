@@ -12,16 +12,7 @@ from graphprof.render.cells import Numbers, format_rows, header_of, is_text, pri
 from graphprof.views.grid import Grid
 
 _TABULATE_OPTIONS = (
-    *(
-        "floatfmt",
-        "intfmt",
-        "missingval",
-        "numalign",
-        "stralign",
-        "colalign",
-        "colglobalalign",
-        "headersalign",
-    ),
+    *("floatfmt", "intfmt", "missingval", "numalign", "stralign", "colalign", "colglobalalign", "headersalign"),
     *("headersglobalalign", "showindex", "maxcolwidths", "maxheadercolwidths", "rowalign"),
     *("break_long_words", "break_on_hyphens"),
 )

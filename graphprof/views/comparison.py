@@ -45,8 +45,10 @@ def _value(share: Share, metric: str) -> float | None:
 def change(before: Share, after: Share, metric: str) -> Change:
     """A change in time is noise if it is within the larger of the two IQRs, each taken relative to its median."""
     old, new = _value(before, metric), _value(after, metric)
-    if old is None or new is None or old == new:
-        return Change(old, new, *((0.0, "same") if old == new and old is not None else (None, "")))  # type: ignore[arg-type]
+    if old is None or new is None:
+        return Change(old, new, None, "")
+    if old == new:
+        return Change(old, new, 0.0, "same")
     percent = 100 * (new - old) / old if old else None
     worse = (new > old) != (metric in _HIGHER_IS_BETTER)
     verdict = "worse" if worse else "better"

@@ -90,9 +90,5 @@ def _merge(twins: list[Entry], prefix: str, period: int) -> Entry:
 def combine(parts: list[Entry], label: str) -> Entry:
     nodes = list(dict.fromkeys([node for part in parts for node in part.nodes]))
     entry = Entry(label, nodes, [path for part in parts for path in part.paths])
-    entry.stem, entry.shape, entry.weight = (
-        parts[0].stem,
-        parts[0].shape,
-        sum([part.weight for part in parts]),
-    )
+    entry.stem, entry.shape, entry.weight = (parts[0].stem, parts[0].shape, sum([part.weight for part in parts]))
     return entry

@@ -38,11 +38,7 @@ def _parameters(totals: Totals) -> Iterator[str]:
     parts = [f"{totals.params:,} ({f'{frozen:,} frozen' if frozen else 'all trainable'})" if totals.params else "0"]
     if totals.effective_params != totals.params:
         parts.append(f"{totals.effective_params:,} after pruning")
-    sizes = {
-        "": totals.param_bytes,
-        "buffers ": totals.buffer_bytes,
-        "optimizer state ": totals.optimizer_bytes,
-    }
+    sizes = {"": totals.param_bytes, "buffers ": totals.buffer_bytes, "optimizer state ": totals.optimizer_bytes}
     yield "Parameters: " + ", ".join(parts + [f"{what}{human(size, 'B')}" for what, size in sizes.items() if size])
     if totals.tied:
         ties = _some([" = ".join(names) for names in totals.tied])

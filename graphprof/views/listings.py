@@ -53,7 +53,7 @@ def ops(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
         position = {recording.paths[child].node: index for index, child in enumerate(children)}
         steps: list[tuple[int, int, Any]] = [(index, 0, child) for index, child in enumerate(children)]
         steps += [(position.get(op.after, -1), 1, (item, op)) for op in path.metering.ops]
-        stack += [step for *_, step in reversed(sorted(steps, key=lambda step: step[:2]))]
+        stack += [step for *_, step in sorted(steps, key=lambda step: step[:2])][::-1]
 
     grouped = max_rows is not None and len(executed) > max_rows if fold is None else fold
     groups: dict[Any, list[Any]] = {}
@@ -96,11 +96,7 @@ def params(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
             "effective_params": weight.elements - weight.pruned,
             "param_bytes": weight.bytes,
             "state": ", ".join(
-                [
-                    weight.kind,
-                    *([] if weight.used else ["never ran"]),
-                    *(f"also {n}" for n in weight.names[1:]),
-                ]
+                [weight.kind, *([] if weight.used else ["never ran"]), *(f"also {n}" for n in weight.names[1:])]
             ),
         }
         for weight in recording.weights or ()
@@ -171,14 +167,14 @@ def values(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
     records = []
     for node in dict.fromkeys(path.node for path in recording.paths):
         if found := add_values(recording.paths[index].metering.values for index in analysis.paths_of[node]):
-            record = {
+            record: Record = {
                 "name": recording.nodes[node].name,
                 "type": recording.nodes[node].type,
                 "state": found.state,
             }
             if found.elements:
                 record.update(found._asdict(), sd=None if found.variance is None else math.sqrt(found.variance))
-                record["not_finite"] = found.nans + found.infs  # type: ignore[assignment]
+                record["not_finite"] = found.nans + found.infs
             records.append(record)
     _need(bool(records), "values", "pass values=True, and meter a run")
     figures = [(id, id.capitalize() if id != "sd" else "SD", "number") for id in ("mean", "sd", "min", "max")]

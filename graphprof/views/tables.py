@@ -140,10 +140,7 @@ _MODELKIT = [
     Heading("total_s", "Total duration (s)", "s"),
     Heading("total_pct", "Total percentage %", "%"),
 ]
-_METERED = [
-    *(METRIC_HEADINGS[id] for id in ("params", "macs", "flops")),
-    Heading("peak_bytes", "Peak memory (B)", "B"),
-]
+_METERED = [*(METRIC_HEADINGS[id] for id in ("params", "macs", "flops")), Heading("peak_bytes", "Peak memory (B)", "B")]
 
 
 def modelkit_grid(analysis: Analysis, totals: Totals, request: Request) -> Grid:
@@ -160,14 +157,5 @@ def modelkit_grid(analysis: Analysis, totals: Totals, request: Request) -> Grid:
         rows.append(Row(line.entry.name, nodes.label_of(line, full=True, typed=False), values))
     notes = [note] if note else []
     if analysis.metered:
-        notes += [
-            f"Compute and memory are per run; {footer.convention(analysis)}.",
-            *footer.unknown_ops(totals),
-        ]
-    return Grid(
-        headings,
-        rows,
-        Style(units="raw"),
-        footer=notes,
-        caption=" ".join(footer.conditions(analysis, totals)),
-    )
+        notes += [f"Compute and memory are per run; {footer.convention(analysis)}.", *footer.unknown_ops(totals)]
+    return Grid(headings, rows, Style(units="raw"), footer=notes, caption=" ".join(footer.conditions(analysis, totals)))

@@ -1,0 +1,88 @@
+"""The examples and the code in the docs run, and the docs name what exists."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import graphprof
+from graphprof.capture.adapters import ENTRIES
+from graphprof.core import durations, recording
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run(*arguments, folder):
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    ("page", "expected"), [("guide", "flowchart LR"), ("services", "Critical %"), ("counting", "")]
+)
+def test_the_code_on_a_page_runs(tmp_path, page, expected):
+    for extra in ("pandas", "yaml", "opentelemetry.sdk"):
+        pytest.importorskip(extra)
+    assert expected in run("-c", code_of(ROOT / "docs" / f"{page}.md"), folder=tmp_path)
+
+
+@pytest.mark.download
+def test_the_readmes_code_runs(tmp_path):
+    pytest.importorskip("sentence_transformers")
+    prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
+    assert "Parameters: 122,387,969" in run("-c", prelude + code_of(ROOT / "README.md"), folder=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "needs", "expected"),
+    [
+        ("quickstart", "torch", "Compute: 502,274,816 MACs"),
+        ("service", "fastapi", "(200 runs"),
+        ("sweep", "torchvision", "Images per second"),
+        pytest.param("rag", "sentence_transformers", "| reranker ", marks=pytest.mark.download),
+    ],
+)
+def test_examples(tmp_path, name, needs, expected):
+    pytest.importorskip(needs)
+    assert expected in run(ROOT / "examples" / f"{name}.py", folder=tmp_path)
+
+
+@pytest.mark.download
+def test_the_quantization_example_makes_a_pdf(program, tmp_path):
+    pytest.importorskip("transformers")
+    program("pdflatex")
+    run(ROOT / "examples" / "quantization.py", folder=tmp_path)
+    text = subprocess.run(
+        [program("pdftotext"), "-layout", tmp_path / "quantization.pdf", "-"], capture_output=True
+    ).stdout
+    assert re.search(rb"int8 +67\.0 +139 +5\.46", text)
+    assert "Overfull" not in (tmp_path / "quantization.log").read_text(errors="replace")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_docs_name_every_public_name_metric_entry_and_stored_field():
+    stored = [
+        value for module in (recording, durations) for value in vars(module).values() if hasattr(value, "_fields")
+    ]
+    pages = {
+        "api": graphprof.__all__,
+        "metrics": graphprof.load(ROOT / "tests" / "fixtures" / "format-1.json").totals,
+        "guide": ENTRIES,
+        "formats": [field for record in stored for field in record._fields],
+    }
+    for page, names in pages.items():
+        text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+        assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
