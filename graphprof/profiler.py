@@ -18,7 +18,7 @@ from graphprof.capture.discovery import Found, discover
 from graphprof.capture.paths import Site
 from graphprof.capture.recorder import Recorder
 from graphprof.capture.wrappers import Section, Wrapping
-from graphprof.core.collector import uncollected
+from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.core.recording import NO_PARENT, Metering, Path, Recording, Timing
 from graphprof.report import Report
@@ -46,7 +46,7 @@ class Profiler:
     clock: a function that gives whole nanoseconds, instead of `time.perf_counter_ns`.
     """
 
-    @uncollected
+    @seldom_collected
     def __init__(
         self,
         model: Any,
@@ -138,7 +138,7 @@ class Profiler:
         if not self.attached:
             raise RuntimeError("this profiler has been detached: make a new one to record more")
 
-    @uncollected
+    @seldom_collected
     def detach(self) -> None:
         """Remove every patch and let go of the models. What was recorded stays readable."""
         if not self.attached:
@@ -153,7 +153,8 @@ class Profiler:
     def reset(self) -> None:
         """Forget all that was timed and metered."""
         self._recorder.reset()
-        self._meters.clear()
+        for meter in self._meters:
+            meter.reset()
 
     def section(self, name: str) -> Section:
         """A context manager and decorator that gives any code a row of its own."""
@@ -200,7 +201,7 @@ class Profiler:
         """Everything recorded so far. Runs still in flight on other threads or tasks are left for later."""
         return self._report(with_timeline=True)
 
-    @uncollected
+    @seldom_collected
     def _report(self, with_timeline: bool) -> Report:
         timings, timeline = self._recorder.settle().read(with_timeline)
         meter = next(iter(self._meters), None)
@@ -211,6 +212,9 @@ class Profiler:
         untimed, unmetered = Timing(), Metering()
         timings += [untimed] * (len(keys) - len(timings))
         used = [timing != untimed or index in meterings for index, timing in enumerate(timings)]
+        for run in timeline if not all(used) else ():
+            for index in run.path:
+                used[index] = True
         for index in reversed(range(len(keys))):
             if used[index] and keys[index][0] != NO_PARENT:
                 used[keys[index][0]] = True

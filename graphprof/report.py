@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from graphprof.core import storage, tvm
-from graphprof.core.analysis import Analysis
-from graphprof.core.collector import uncollected
+from graphprof.core.analysis import Analysis, Cost, Share
+from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.core.files import FilePath, read_file, write_file
 from graphprof.core.focus import focus
 from graphprof.core.merge import merge as merge_recordings
-from graphprof.core.metrics import read_all
+from graphprof.core.metrics import METRICS, read_all
 from graphprof.core.recording import Recording
 from graphprof.core.totals import Totals, totals_of
 from graphprof.core.whatif import what_if
@@ -65,13 +65,13 @@ class Report:
         return Analysis(self._recording)
 
     @cached_property
-    @uncollected
+    @seldom_collected
     def totals(self) -> Totals:
         """The whole run's figures as plain values: `report.totals.macs`."""
         return totals_of(self._analysis)
 
     @cached_property
-    @uncollected
+    @seldom_collected
     def graph(self) -> networkx.DiGraph[str]:
         """The dependency DAG. Nodes carry every metric, and edges `calls` and `total_s`."""
         import networkx
@@ -83,12 +83,12 @@ class Report:
         graph.add_nodes_from((name, read_all(analysis.share(node))) for node, name in enumerate(names))
         for source, targets in enumerate(analysis.dag.children):
             for target in targets:
-                paths = [recording.paths[index] for index in analysis.call_edges.get((source, target), ())]
-                calls = sum((path.timing if analysis.timed else path.metering).calls for path in paths)
-                once = [i for i in analysis.call_edges.get((source, target), ()) if analysis.outermost[i]]
-                total_s = sum(recording.paths[i].timing.total_ns for i in once) / 1e9 if analysis.timed else None
-                graph.add_edge(names[source], names[target], calls=calls, total_s=total_s)
-        return graph
+                paths = analysis.call_edges.get((source, target), [])
+                share = Share(analysis, [target], paths, Cost(), [path for path in paths if analysis.outermost[path]])
+                graph.add_edge(
+                    names[source], names[target], **{id: METRICS[id].read(share) for id in ("calls", "total_s")}
+                )
+        return networkx.freeze(graph)
 
     @property
     def nodes(self) -> list[str]:
@@ -108,7 +108,7 @@ class Report:
         """The footer alone."""
         return "\n".join(map(printable, footer.overview(self._analysis, self.totals)))
 
-    @uncollected
+    @seldom_collected
     def table(
         self,
         view: str = "tree",
@@ -140,7 +140,7 @@ class Report:
         """Draw the default table, in colour on a terminal."""
         self.table().show()
 
-    @uncollected
+    @seldom_collected
     def summary(self, print_table: bool = False, **options: Any) -> Any:
         """modelkit's table: see `Profiler.summary`."""
         rows = {key: options.pop(key) for key in ("depth", "where", "max_rows", "fold") if key in options}
@@ -156,7 +156,7 @@ class Report:
         headers = ["Name", *(heading.header for heading in grid.headings)]
         return dict(zip(headers, sheets.columns_of(grid).values(), strict=True))
 
-    @uncollected
+    @seldom_collected
     def diagram(
         self,
         depth: int | None = None,
@@ -167,7 +167,7 @@ class Report:
         """The graph as a picture, with the rows that the flat view would show."""
         return Diagram(make_picture(self._analysis, Request("flat", None, depth, where, None, fold, max_rows)))
 
-    @uncollected
+    @seldom_collected
     def focus(self, name: str) -> Report:
         """The report re-rooted at one node."""
         return Report(focus(self._analysis, self._analysis.node_named(name)))
@@ -180,7 +180,7 @@ class Report:
         """Send the kept runs to OpenTelemetry, a trace each. Gives the number of spans."""
         return traces.export_spans(self._analysis, tracer_provider)
 
-    @uncollected
+    @seldom_collected
     def render(self, format: str = "json") -> str:
         """The whole report as "json", an HTML "page", a Chrome "trace", "tvm-json" or "tvm-csv"."""
         check_choice("report format", format, WHOLE_FORMATS)
@@ -228,7 +228,7 @@ def _checked(reports: Iterable[Any]) -> list[Report]:
     return listed
 
 
-@uncollected
+@seldom_collected
 def load(path: FilePath) -> Report:
     """Read a saved report, or TVM's profiling JSON. No code is run."""
     data = read_file(path, storage.MAX_FILE_BYTES)
@@ -239,13 +239,13 @@ def load(path: FilePath) -> Report:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
-@uncollected
+@seldom_collected
 def merge(reports: Iterable[Report]) -> Report:
     """Add up the reports of several workers or sessions. Nodes are matched by name."""
     return Report(merge_recordings([report._recording for report in _checked(reports)]))
 
 
-@uncollected
+@seldom_collected
 def compare(
     reports: Mapping[Any, Report],
     *,

@@ -26,7 +26,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "expected"), [("guide", "flowchart LR"), ("services", "Critical %"), ("counting", "")]
+    ("page", "expected"), [("guide", "flowchart LR"), ("services", "Critical %"), ("counting", "24 MACs")]
 )
 def test_the_code_on_a_page_runs(tmp_path, page, expected):
     for extra in ("pandas", "yaml", "opentelemetry.sdk"):

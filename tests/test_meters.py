@@ -66,6 +66,15 @@ def test_timing_never_runs_under_the_meters(clock):
     assert list(profiler.summary())[7:] == ["Params", "MACs", "FLOPs", "Peak memory (B)"]
 
 
+def test_reset_inside_a_metering_block_starts_afresh():
+    model = nn.Linear(2, 2)
+    with graphprof.Profiler(model) as profiler, profiler.metering():
+        model(torch.ones(9, 2))
+        profiler.reset()
+        model(torch.ones(1, 2))
+    assert (profiler.report().totals.macs, profiler.report().totals.params) == (4, 6)
+
+
 def test_a_branch_that_was_only_timed_is_unknown():
     model = Calls(lambda self, x, rare: (self.rare if rare else self.usual)(x), rare=nn.Linear(2, 2), usual=nn.ReLU())
     with graphprof.Profiler(model) as profiler:

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphprof.capture.paths import Place
 
@@ -33,25 +33,31 @@ LANE_SIZE = 3 * RECORD  # What a lane weighs besides its records.
 serials = count(1)
 
 
-class _Job(threading.local):
-    """The work that this thread has taken on for another: a serial, then the rest of a `Track`."""
+class Job(NamedTuple):
+    """Work that a thread has taken on for another. Without a pool, `workers` is 0."""
 
-    current: tuple[int, int, int, dict[Any, int]] | None = None
+    serial: int
+    pool: int
+    workers: int
+    # By recorder: when it was handed over, the context's frame then, and the call that really did it.
+    origins: dict[Any, tuple[int, Frame, Frame]]
 
 
-job = _Job()
+class _ThisThread(threading.local):
+    job: Job | None = None
+
+
+this_thread = _ThisThread()
 
 
 def current_track(recorder: Any) -> Track:
     asyncio = sys.modules.get("asyncio")
     if asyncio and (loop := asyncio._get_running_loop()) and (task := asyncio.current_task(loop)):
         return task.get_name(), id(task), 0, 0, 0
-    if job.current is None:
-        return threading.current_thread().name, threading.get_ident(), 0, 0, 0
-    serial, pool, workers, queued = job.current
-    if recorder not in queued:
-        return threading.current_thread().name, serial, 0, 0, 0
-    return threading.current_thread().name, serial, pool, workers, queued[recorder]
+    name, job = threading.current_thread().name, this_thread.job
+    if job is not None and job.workers and recorder in job.origins:
+        return name, job.serial, job.pool, job.workers, job.origins[recorder][0]
+    return name, threading.get_ident() if job is None else job.serial, 0, 0, 0
 
 
 class Stream:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from graphprof.capture.devices import EventClock
-from graphprof.capture.lanes import Clock, Frame, Lane, Run, Stream, current_track
+from graphprof.capture.lanes import Clock, Frame, Lane, Run, Stream, current_track, this_thread
 from graphprof.capture.ledger import Ledger
 from graphprof.capture.paths import PathTable, Site
 from graphprof.capture.pieces import UNRECORDED, Continuation, Piece, TimedPiece
@@ -81,6 +81,8 @@ class Recorder:
             caller = host.top
             if manner != NESTED:
                 track = current_track(self)
+        elif (job := this_thread.job) and (origin := job.origins.get(self)) and origin[1] is caller:
+            caller = origin[2]  # `to_thread` brings its own copy of the context, which may lack a torch layer.
         # One task's awaits nest as plain calls do.
         nests = on_lane and (manner == NESTED or (manner == AWAITED and track == host.track))
         if caller[0].continues(site) and (on_lane or host.is_open(caller)):

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from graphprof.capture.lanes import Lane, job, serials
+from graphprof.capture.lanes import Job, Lane, serials, this_thread
 from graphprof.capture.patching import Undo, patch_every_instance
 from graphprof.capture.recorder import Recorder, sessions
 
@@ -42,14 +42,14 @@ def _run_in(state: State, function: Function, /, *args: Any, **kwargs: Any) -> A
 def _carried(function: Function, pool: Any = None) -> Function:
     state = _state()
     workers = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", 0)
-    identity, queued = id(pool), {}
+    job = Job(0, id(pool), workers, {})
     for recorder in recorders:
         if type((frame := recorder.innermost())[1]) is Lane:
             frame[0].announces = True
-            queued[recorder] = recorder.clock()
+            job.origins[recorder] = recorder.clock(), recorder.frame.get(), frame
 
     def carried(*args: Any, **kwargs: Any) -> Any:
-        job.current = next(serials), identity, workers, queued if workers else {}
+        this_thread.job = job._replace(serial=next(serials))  # `map` runs one function for many jobs.
         if not state[0][1]:
             return _run_in(state, function, *args, **kwargs)
         with ExitStack() as stack:

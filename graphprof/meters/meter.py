@@ -13,7 +13,7 @@ from graphprof.capture import threads
 from graphprof.capture.discovery import Found
 from graphprof.capture.recorder import Recorder, sessions
 from graphprof.capture.shapes import arrays_in, describe_array
-from graphprof.core.collector import uncollected
+from graphprof.core.collector import seldom_collected
 from graphprof.core.merge import add_meterings
 from graphprof.core.recording import Metering, Weight
 from graphprof.meters.dispatch import Op, unwatched, watch_ops
@@ -122,13 +122,18 @@ class Meter:
 
     def __init__(self, recorder: Recorder, nodes: Sequence[Found], scan_budget: int) -> None:
         self.recorder, self.nodes, self.scan_budget = recorder, nodes, scan_budget
+        self.untouched: set[int] = set()
+        self.open_sessions = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """In place, since a block may be open."""
         self.meterings: dict[int, Metering] = {}
         self.weights: tuple[Weight, ...] | None = None
-        self.untouched = weight_ids(nodes)
         self.attention = False
-        self.allocator: AllocatorPeak | None = None
+        self.allocator = AllocatorPeak() if torch.cuda.is_initialized() else None
         self.late: set[MeteredRun] = set()  # Those with work that no closing call will commit.
-        self.open_sessions = 0
+        self.expect(self.nodes)
 
     def expect(self, nodes: Sequence[Found]) -> None:
         self.untouched |= weight_ids(nodes)
@@ -159,7 +164,7 @@ class Meter:
                 token.var.reset(token)
             self.weigh()
 
-    @uncollected
+    @seldom_collected
     def commit(self, run: MeteredRun) -> None:
         """A run that raised is left out, since part of a run would lower every per-run figure."""
         with self.recorder.lock:
@@ -167,7 +172,7 @@ class Meter:
                 before, frozen = self.meterings.get(path), tally.take()
                 self.meterings[path] = add_meterings([before, frozen]) if before else frozen
 
-    @uncollected
+    @seldom_collected
     def weigh(self) -> None:
         while self.late:
             self.commit(self.late.pop())

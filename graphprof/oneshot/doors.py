@@ -16,6 +16,7 @@ import torch
 from graphprof.capture.describe import first_weights
 from graphprof.capture.discovery import Found
 from graphprof.capture.shapes import describe_arguments
+from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.oneshot.inputs import Copier, guess_shape, make_up
 from graphprof.oneshot.state import preserved
@@ -31,6 +32,7 @@ _STEADY_ERROR = 0.01
 Run = Callable[[], None]
 
 
+@seldom_collected
 def summary(
     model: Any,
     args: Any = (),

@@ -81,7 +81,7 @@ def overview(analysis: Analysis, totals: Totals) -> list[str]:
     if totals.peak_bytes is not None:
         sizes = {
             "peak": totals.peak_bytes,
-            "output": totals.output_bytes,
+            "output": totals.output_bytes or None,
             "CUDA allocator peak": totals.allocator_peak_bytes,
         }
         lines.append("Memory: " + ", ".join(f"{k} {human(size, 'B')}" for k, size in sizes.items() if size is not None))
