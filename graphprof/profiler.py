@@ -108,12 +108,16 @@ class Profiler:
                     if undo := patching.patch(holder, attribute, partial(wrap, site)):
                         self._undo.append(undo)
 
-    def _adopt(self, model: Any, name: str | None) -> None:
-        """Add a root while attached."""
+    @seldom_collected
+    def _catch_up(self, root: Any = None, name: str | None = None) -> None:
+        """Attach to a further root or, without one, to the sub-models that were loaded or replaced since."""
         with patching.lock:
             first = len(self._found.nodes)
-            self._found.add_root(model, name, (), alone=False)
-            self._found.search()
+            if root is None:
+                self._found.search_again()
+            else:
+                self._found.add_root(root, name, (), alone=False)
+                self._found.search()
             self._recorder.table.allow(len(self._found.nodes) - first)
             for meter in self._meters:
                 meter.expect(self._found.nodes[first:])
@@ -168,14 +172,18 @@ class Profiler:
 
     def metering(self) -> AbstractContextManager[None]:
         """A block in which calls have their parameters, FLOPs and memory counted, and are not timed."""
+        self._require_attached()
+        self._catch_up()
+        return self._metering()
+
+    def _metering(self) -> AbstractContextManager[None]:
         from graphprof.meters.meter import Meter
         from graphprof.meters.values import DEFAULT_BUDGET
 
-        self._require_attached()
         with self._recorder.lock:
             if not self._meters:
                 budget = DEFAULT_BUDGET if self._values is True else int(self._values)
-                self._meters.append(Meter(self._recorder, self._found.nodes, budget))
+                self._meters.append(Meter(self._recorder, self._found.nodes, self._found.roots, budget))
             return self._meters[0].session()
 
     def _describe(self) -> Recording:
@@ -226,6 +234,10 @@ class Profiler:
         if len(paths) < len(keys):
             timeline = tuple(run._replace(path=tuple(map(moved.__getitem__, run.path))) for run in timeline)
 
+        counted = meter is None or meter.saw_tensors or any(metering.ops for metering in meterings.values())
+        if meterings and not counted and not any(node.mode for node in recording.nodes):
+            # torch had no part in it, so nothing at all is known of its compute.
+            recording = recording._replace(nodes=tuple(node._replace(opaque=True) for node in recording.nodes))
         roots = [path for path in paths if path.parent == NO_PARENT]
         runs = sum(path.timing.calls for path in roots)
         return Report(
@@ -235,8 +247,9 @@ class Profiler:
                 metered_runs=sum(path.metering.calls for path in roots),
                 weights=meter.weights if meter else None,
                 timeline=timeline,
+                outside_ops=tuple(sorted(meter.outside_ops)) if meter else (),
                 attention=bool(meter and meter.attention),
-                allocator_peak_bytes=meter.allocator.peak if meter and meter.allocator else None,
+                allocator_peak_bytes=meter.allocator.peak if meter else None,
                 overhead_ns=_overhead_ns() if runs and self._real_clock else None,
             )
         )

@@ -91,11 +91,11 @@ class _Catcher:
                 {label or getattr(model, "configuration_key", None) or type(model).__name__: model}
             )
         else:
-            self.profiler._adopt(model, label)
+            self.profiler._catch_up(model, label)
         compiled = [node for node in self.profiler._found.nodes if node.compiled]
         self._inside_compiled = {id(module) for node in compiled for _, module in node.holds}
         meters = self._meter and not self.profiler._recorder.running()
-        with self.profiler.metering() if meters else nullcontext():
+        with self.profiler._metering() if meters else nullcontext():
             return getattr(model, name)(*args, **kwargs)
 
 

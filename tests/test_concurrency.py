@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import queue
 import signal
 import sys
 import threading
@@ -452,3 +453,93 @@ def test_a_forked_worker_starts_with_empty_books(tmp_path):
         os.waitpid(child, 0)
     assert graphprof.load(tmp_path / "child.json").summary()["Name"] == ["Leaf"]
     assert column(graphprof.load(tmp_path / "child.json"), "calls")["Leaf"] == 1
+
+
+class Chat:
+    def __init__(self, **models):
+        self.model_dependencies = models
+
+    async def stream(self):
+        *lookups, llm = self.model_dependencies.values()
+        await asyncio.gather(*(lookup.predict() for lookup in lookups))
+        for _ in range(30):
+            yield await llm.predict()
+
+
+async def read_slowly(stream):
+    async for _ in stream:
+        await asyncio.sleep(100)
+
+
+def test_a_stream_is_one_run_however_many_items_it_has(clock):
+    model = Chat(near=Sleeper(2), far=Sleeper(20), llm=Sleeper(1))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        run_in_fake_time(clock, read_slowly(model.stream()))
+    report = profiler.report()
+    assert (report.totals.first_item_s, report.totals.mean_s) == (21, 50)
+    assert report.what_if({"far": 20}) == pytest.approx(32)
+    assert '"name":"far"' in report.render("trace")
+
+
+def test_a_producer_that_feeds_a_stream_is_on_its_critical_path(clock):
+    class Producer:
+        async def generate(self, queue):
+            for _ in range(4):
+                await asyncio.sleep(5)
+                queue.put_nowait(0)
+
+    class Streaming:
+        def __init__(self):
+            self.llm = Producer()
+
+        async def stream(self):
+            queue = asyncio.Queue()
+            self.task = asyncio.ensure_future(self.llm.generate(queue))
+            for _ in range(4):
+                yield await queue.get()
+
+    async def read():
+        async for _ in model.stream():
+            await asyncio.sleep(1)
+
+    model = Streaming()
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        run_in_fake_time(clock, read())
+    report = profiler.report()
+    assert column(report, "total_s") == {"Streaming": 17, "llm": 20}
+    assert column(report, "net_s")["Streaming"] == 0
+    assert column(report, "critical_pct") == pytest.approx({"Streaming": 0, "llm": 100})
+
+
+class Batcher:
+    """Hands its work to a thread that its first call starts."""
+
+    def __init__(self, net):
+        self.net, self.jobs, self.worker = net, queue.Queue(), None
+
+    def serve(self):
+        while job := self.jobs.get():
+            self.net.predict(job[0]) if isinstance(self.net, Leaf) else self.net(job[0])
+            job[1].set()
+
+    def predict(self, item):
+        if self.worker is None:
+            self.worker = threading.Thread(target=self.serve, daemon=True)
+            self.worker.start()
+        self.jobs.put((item, done := threading.Event()))
+        done.wait()
+
+
+def test_a_long_lived_worker_is_still_recorded_after_a_reset_and_by_profile():
+    import torch
+
+    model = Batcher(Leaf())
+    with graphprof.Profiler(model) as profiler:
+        model.predict(0)
+        profiler.reset()
+        model.predict(0)
+    assert column(profiler.report(), "calls") == {"Batcher": 1, "net": 1}
+    model.net = torch.nn.Linear(4, 2)
+    report = graphprof.profile(model, torch.ones(4), repeats=3)
+    model.jobs.put(None)
+    assert (report.totals.runs, report.totals.macs, edges(report)) == (3, 8, {("Batcher", "net"): 3})

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import enum
 import json
@@ -105,3 +106,33 @@ def test_an_adapter_teaches_entries_stages_and_children(clock):
     assert column(profiler.report(), "net_s") == {"Engine": 0.0, "load": 2.0, "core": 1.0}
     with pytest.raises(TypeError, match=r"package\.ClassName"):
         graphprof.register_adapter("Engine")
+
+
+def test_models_are_found_behind_helpers_and_in_other_containers():
+    class Retriever:
+        def __init__(self):
+            self.encoder, self.codec = torch.nn.Linear(2, 2), Document()
+
+        def search(self): ...
+
+    root = Model(None)
+    root.retriever = Retriever()
+    root.queue, root.group = collections.deque([Model(None)]), {Model(None)}
+    root.table = collections.UserDict(a=Model(None))
+    assert names(root) == ["Model", "retriever.encoder", "queue.0", "group.0", "table.data.a"]
+
+
+class Document:
+    def encode(self): ...
+
+
+def test_a_crowd_of_objects_that_merely_encode_is_data():
+    root = Model(None)
+    root.corpus = [Document() for _ in range(300_000)]
+    assert names(root) == ["Model"]
+
+
+def test_a_layer_does_not_count_the_network_that_it_points_back_to():
+    network = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 100))
+    network[0].owner = [network]
+    assert graphprof.summary(network[0]).totals.params == 20

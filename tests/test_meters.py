@@ -5,11 +5,13 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from helpers import column
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import graphprof
 
@@ -223,6 +225,7 @@ def test_meters_ignore_other_requests():
             for _ in range(3):
                 torch.ones(size, size) @ torch.ones(size, size)
                 await asyncio.sleep(0)
+                watched.add((size, torch._C._len_torch_dispatch_stack()))
 
     async def metered():
         with profiler.metering():
@@ -231,10 +234,11 @@ def test_meters_ignore_other_requests():
     async def traffic():
         await asyncio.gather(service.predict(7), metered(), service.predict(9))
 
-    service = Service()
+    service, watched, handle = Service(), set(), asyncio.Handle._run
     with graphprof.Profiler(service) as profiler:
         asyncio.run(traffic())
     assert (profiler.report().totals.macs, profiler.report().totals.calls) == (24, 2)
+    assert (watched, asyncio.Handle._run) == ({(7, 0), (2, 1), (9, 0)}, handle)
 
 
 def test_a_pool_first_used_under_the_meters_is_timed_afterwards():
@@ -268,3 +272,70 @@ print(totals.params, totals.macs, len(totals.unknown_ops), peak() - before)
     assert (params, unknown) == (68_976_648_192, 0)
     assert macs - 2048 * (80 * layer + 8192 * 32000) in (0, 2048 * 64)  # Some versions multiply out the rotary angles.
     assert added < 200e6
+
+
+def test_parameters_that_discovery_cannot_see_belong_to_the_node_that_uses_them():
+    hidden = nn.Linear(4, 4)
+    report = graphprof.summary(nn.Sequential(Calls(lambda self, x: hidden(x))), torch.ones(4))
+    assert column(report, "net_params") == {"Sequential": 0, "0": 20}
+
+
+def test_metering_catches_up_with_replaced_layers():
+    model = nn.Sequential(nn.Linear(4, 100))
+    with graphprof.Profiler(model) as profiler:
+        model[0] = nn.Linear(4, 2)
+        with profiler.metering():
+            model(torch.ones(4))
+    assert (profiler.report().totals.params, profiler.report().graph.nodes["0~2"]["macs"]) == (10, 8)
+
+
+def test_work_in_a_method_that_is_no_entry_is_not_passed_over():
+    class Scorer(nn.Linear):
+        def score(self, x):
+            return self(x @ self.weight.t())
+
+    model = Scorer(4, 4)
+    for methods, macs, unknown in [([], 16, ["mm (outside any call)"]), (["score"], 32, [])]:
+        with graphprof.Profiler(model, methods=methods) as profiler, profiler.metering():
+            model.score(torch.ones(1, 4) * 2)
+        assert (profiler.report().totals.macs, list(profiler.report().totals.unknown_ops)) == (macs, unknown)
+
+
+def test_a_modules_own_call_method_counts():
+    class Squaring(nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x @ x)
+
+    assert graphprof.summary(Squaring(4, 2), torch.ones(4, 4)).totals.macs == 64 + 32
+
+
+def test_numpy_work_is_unknown_and_not_zero():
+    class Projection:
+        def __init__(self):
+            self.matrix = np.ones((4, 4))
+
+        def predict(self, x):
+            return x @ self.matrix
+
+    mixed = Calls(
+        lambda self, x: self.net(torch.tensor(self.first.predict(x)).float()), first=Projection(), net=nn.Linear(4, 1)
+    )
+    report = graphprof.summary(mixed, np.ones(4))
+    assert (column(report, "macs")["first"], report.totals.unknown_ops) == (None, {"Projection (outside torch)": 1})
+    assert graphprof.summary(lambda x: x @ x, np.ones((2, 2))).totals.macs is None
+
+
+@pytest.mark.parametrize("values", [False, True])
+def test_modules_inside_function_transforms(values):
+    model = Calls(lambda self, x: torch.func.vmap(self.inner)(x), inner=nn.Linear(4, 2))
+    assert graphprof.summary(model, torch.ones(3, 4), values=values).totals.macs == 24
+
+
+def test_a_checkpoints_replay_is_neither_a_run_nor_a_failure():
+    model = Calls(lambda self, x: checkpoint(self.inner, x, use_reentrant=False), inner=nn.Linear(4, 4))
+    with graphprof.Profiler(model) as profiler:
+        model(torch.ones(4, requires_grad=True)).sum().backward()
+        with profiler.section("step"):
+            model(torch.ones(4, requires_grad=True)).sum().backward()
+    assert profiler.report().totals.runs == 2
+    assert set(column(profiler.report(), "errors").values()) == {0}

@@ -209,3 +209,71 @@ def test_warm_up_is_left_out_and_every_figure_is_from_the_same_runs(clock):
 @pytest.mark.parametrize(("seconds", "runs"), [([0.01], 15), ([0.01, 0.03], 251), ([10], 3)])
 def test_repeats_go_on_until_the_median_is_steady_or_time_is_up(clock, seconds, runs):
     assert graphprof.profile(Varying(clock, itertools.cycle(seconds)), clock=clock).totals.calls == runs
+
+
+def test_a_cache_goes_back_together_with_its_length():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length = 0
+            self.register_buffer("table", None)
+
+        def forward(self, x):
+            if len(x) > self.length:
+                self.length, self.table, self.last = len(x), torch.arange(len(x)), x
+                self.register_buffer("extra", x)
+            return x + self.table[: len(x)]
+
+    model = Positions()
+    graphprof.summary(model, torch.ones(8))
+    assert (model.length, dict(model.state_dict()), hasattr(model, "last")) == (0, {}, False)
+    assert model(torch.ones(2)).tolist() == [1, 2]
+
+
+def test_a_flag_stays_with_the_change_to_parameters_that_it_describes():
+    class Rescaling(nn.Linear):
+        def forward(self, x):
+            if not getattr(self, "rescaled", False):
+                self.weight.data /= 2
+                self.rescaled = True
+            return super().forward(x)
+
+    model = Rescaling(2, 2)
+    twin = copy.deepcopy(model)
+    graphprof.summary(model)
+    assert torch.equal(model(torch.ones(2)), twin(torch.ones(2)))
+
+
+def test_modules_reached_through_arguments_and_other_functions_are_protected():
+    norm = nn.BatchNorm1d(4)
+
+    def inner(x):
+        return norm(x)
+
+    class Applying(nn.Module):
+        def forward(self, x, extra):
+            return extra(x)
+
+    assert graphprof.summary(lambda x: inner(x), torch.randn(3, 4)).nodes == ["<lambda>", "norm"]
+    assert graphprof.summary(Applying(), (torch.randn(3, 4), norm)).nodes == ["Applying", "extra"]
+    assert norm.num_batches_tracked == 0
+
+
+def test_a_model_loaded_during_the_warm_up_gets_its_row():
+    class Lazy:
+        net = None
+
+        def predict(self, x):
+            self.net = self.net or nn.Linear(4, 2)
+            return self.net(x)
+
+    assert column(graphprof.profile(Lazy(), torch.ones(4), repeats=2), "params") == {"Lazy": 10, "net": 10}
+
+
+def test_sequence_lengths_stay_on_the_cpu():
+    class Packing(nn.RNN):
+        def forward(self, x, lengths):
+            return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths))
+
+    report = graphprof.summary(Packing(2, 5, device="meta"), (torch.ones(3, 2, 2), torch.tensor([3, 1])))
+    assert report.totals.macs == 4 * (2 * 5 + 5 * 5)

@@ -285,8 +285,37 @@ def test_compiling_exporting_and_scripting_work_while_attached(convert):
         assert torch.equal(converted(X), plain)
 
 
-def test_a_scripted_module_is_a_leaf():
-    model = nn.Sequential(torch.jit.script(small()))
-    report = graphprof.profile(model, X, repeats=4)
+@pytest.mark.parametrize(
+    ("convert", "params"),
+    [
+        (torch.jit.script, 30),
+        (lambda m: torch.jit.trace(m, X), 30),
+        (lambda m: torch.jit.freeze(torch.jit.script(m.eval())), 0),
+    ],
+)
+def test_a_torchscript_module_is_a_leaf(convert, params):
+    report = graphprof.profile(nn.Sequential(convert(small())), X, repeats=4)
     assert column(report, "calls") == {"Sequential": 4, "0": 4}
-    assert (report.totals.macs, report.totals.params, report.totals.unused) == (48, 30, ())
+    assert (report.totals.macs, report.totals.params, report.totals.unused) == (48, params, ())
+
+
+def test_a_cached_method_keeps_its_attributes():
+    class Cached:
+        @functools.lru_cache  # noqa: B019
+        def predict(self, x):
+            return x
+
+    model = Cached()
+    with graphprof.Profiler(model) as profiler:
+        assert [model.predict(1), model.predict(1), model.predict.cache_info().hits] == [1, 1, 1]
+    assert profiler.report().totals.calls == 2
+
+
+def test_a_layer_parametrized_after_attaching_can_be_copied():
+    model = small()
+    with graphprof.Profiler(model) as profiler:
+        nn.utils.parametrizations.weight_norm(model[0])
+        twin = copy.deepcopy(model)
+        twin[0].bias.data += 1
+        assert not torch.equal(twin[0](X), model[0](X))
+    assert profiler.report().totals.calls == 1

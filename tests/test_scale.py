@@ -127,3 +127,11 @@ def test_the_footer_owns_up_to_overhead_that_matters():
     assert saved.overhead_ns > 0
     assert "Overhead" in graphprof.Report(saved._replace(overhead_ns=10**9)).overview()
     assert "Overhead" not in graphprof.Report(saved._replace(overhead_ns=0)).overview()
+
+
+def test_models_that_all_know_each_other(clock):
+    peers = [Model(clock, 1) for _ in range(300)]
+    for peer in peers:
+        peer.peers = peers
+    graph = record(Model(clock, **{f"p{index}": peer for index, peer in enumerate(peers)}), clock).graph
+    assert len(graph.graph["cycles"]) == 300 * 299 // 2

@@ -49,6 +49,7 @@ _adapters: dict[type | tuple[str, str], Adapter] = {
     ("transformers", "PreTrainedTokenizerBase"): Adapter(
         entries=("batch_decode", "apply_chat_template", "tokenize", "pad"), children=_no_children
     ),
+    ("transformers", "PreTrainedModel"): Adapter(entries=("get_text_features", "get_image_features")),
     ("transformers", "ProcessorMixin"): Adapter(entries=("batch_decode", "apply_chat_template")),
     ("transformers", "ImageProcessingMixin"): Adapter(entries=("preprocess",)),
     ("sentence_transformers", "SentenceTransformer"): Adapter(

@@ -27,11 +27,10 @@ def first_weights(nodes: Sequence[Found]) -> list[tuple[int, Any]]:
     weights = []
     for index, found in enumerate(nodes):
         for _, held in found.holds:
-            state = held.__dict__
-            if "_parameters" not in state:
+            if not hasattr(held, "_parameters"):
                 weights.append((index, held))
-            elif state["_parameters"] or state["_buffers"]:
-                for weight in (*state["_parameters"].values(), *state["_buffers"].values()):
+            elif len(held._parameters) or len(held._buffers):
+                for weight in (*held._parameters.values(), *held._buffers.values()):
                     if weight is not None:
                         weights.append((index, weight))
                         break
@@ -59,7 +58,7 @@ def describe_nodes(nodes: Sequence[Found]) -> tuple[Node, ...]:
         details = mode = ""
         if found.holds and found.holds[0][1] is found.model:
             details = "" if found.compiled else _details(found.model.__dict__)
-            mode = "train" if found.model.training else "eval"
+            mode = "train" if getattr(found.model, "training", False) else "eval"
             for child in found.declares:
                 devices[child] = devices[child] or devices[index]
         device = devices[index] or "cpu"

@@ -6,11 +6,14 @@ import enum
 import functools
 import logging
 import sys
+from collections import UserDict, UserList, deque
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 from graphprof.capture.adapters import ENTRIES, Adapter, adapter_for, package_of
 
+COLLECTIONS = (dict, list, tuple, deque, set, frozenset)
+_COMMON_NAMES = {"__call__", "encode", "decode", "transform", "stream", "invoke"}
 _DATA_PACKAGES = {"graphprof", "numpy", "pandas", "polars", "pyarrow", "scipy", "torch", "xarray"}
 _NEVER_MODELS = (str, bytes, type, enum.Enum, BaseException, logging.Logger, logging.Handler)
 _HELPER_SUFFIXES = ("Config", "Logger", "Settings")
@@ -64,8 +67,12 @@ class Kind:
         adapter = adapter_for(cls)
         self.adapter = adapter or Adapter()
         self.is_module = is_module_class(cls)
-        self.is_collection = issubclass(cls, list | tuple | dict)
-        self.is_record = cls is SimpleNamespace or class_attribute(cls, "__dataclass_fields__") is not None
+        self.is_collection = issubclass(cls, COLLECTIONS)
+        self.is_record = (
+            cls is SimpleNamespace
+            or issubclass(cls, UserDict | UserList)
+            or class_attribute(cls, "__dataclass_fields__") is not None
+        )
         foreign = package_of(cls) in _DATA_PACKAGES or package_of(cls) in sys.stdlib_module_names
         self.may_be_model = (self.is_module or adapter is not None or cls is SimpleNamespace) or (
             is_mutable_class(cls) and not foreign and not issubclass(cls, _NEVER_MODELS)
@@ -90,10 +97,13 @@ class Kind:
             self.entries = []
         elif self.is_compiled:
             self.entries = ["__call__"] if "ScriptModule" in names else ["__call__", "forward"]
+        self.is_surely_model = self.is_module or adapter is not None or not _COMMON_NAMES.issuperset(self.entries)
 
     def _enters(self, name: str, member: Any) -> bool:
         if name == "__call__":
-            return not self.is_module and not self.cls.__name__.endswith(_HELPER_SUFFIXES) and is_method(member)
+            # The `__call__` of torch's and transformers' modules adds nothing to `forward`.
+            usual = self.is_module and package_of(self.cls.__call__) in ("torch", "transformers")
+            return not usual and not self.cls.__name__.endswith(_HELPER_SUFFIXES) and is_method(member)
         return is_method(member) and getattr(member, "__name__", "") != "_forward_unimplemented"
 
     def entries_of(self, thing: Any) -> list[str]:

@@ -63,11 +63,14 @@ def current_track(recorder: Any) -> Track:
 class Stream:
     """A call that runs in several parts, such as a generator."""
 
-    __slots__ = ("caller", "ended", "folded", "metered", "ns", "parts", "path", "shapes", "yielded")
+    __slots__ = ("caller", "ended", "first_item", "metered", "parts", "path", "run", "shapes", "whole", "yielded")
 
     def __init__(self) -> None:
-        self.parts = self.folded = self.ns = self.path = 0
+        self.parts = self.path = 0
         self.ended = self.yielded = False
+        # Parts may be folded in any order. Each of these holds how many are yet to be, and the time of the rest.
+        self.whole, self.first_item = [0, 0], [0, 0]
+        self.run: Run | None = None  # The timed run that it is the root of.
         self.shapes = ""
         self.metered: Any = None  # The metered run that it is the root of.
         self.caller: Frame | None = None
@@ -106,7 +109,9 @@ class Window:
         self.cut: int | None = None
         self.log: list[int] = []
         self.lanes: list[tuple[int, int, Any, Track]] = []  # Where its log ends, serial, host and track.
-        self.parts: list[tuple[Stream, int, int, bool]] = []  # Lane, record, and whether it gave the first item.
+        self.parts: list[
+            tuple[Stream, int, int, bool]
+        ] = []  # Lane, record, and whether it is no later than the first item.
         self.whole = False
         self.times: dict[int, int] | None = None  # The device's time for each of the host's, once read.
 

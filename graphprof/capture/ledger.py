@@ -158,12 +158,14 @@ class Ledger:
         ended = []
         parts = [(index, *part) for index, window in enumerate(spans.windows) for part in window.parts]
         starts, durations = (spans.lane_starts(), spans.duration.tolist()) if parts else ({}, [])
-        for index, stream, lane, record, first_item in parts:
-            stream.ns += durations[starts[index, lane] + record] if (index, lane) in starts else 0
-            stream.folded += 1
-            if first_item:
+        for index, stream, lane, record, early in parts:
+            ns = durations[starts[index, lane] + record] if (index, lane) in starts else 0
+            for tally in (stream.whole, stream.first_item) if early else (stream.whole,):
+                tally[0] -= 1
+                tally[1] += ns
+            if early and stream.yielded and not stream.first_item[0]:
                 self._sums[STREAMS, stream.path] += 1
-                self._sums[FIRST_ITEM, stream.path] += stream.ns
-            if stream.ended and stream.folded == stream.parts:
-                ended.append((stream.path, stream.ns))
+                self._sums[FIRST_ITEM, stream.path] += stream.first_item[1]
+            if stream.ended and not stream.whole[0]:
+                ended.append((stream.path, stream.whole[1]))
         return np.array(ended, np.int64).reshape(-1, 2).T

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from functools import lru_cache, partial
 from typing import Any
 
@@ -76,6 +77,15 @@ class _Patches:
         holder = self.stacks[0].holder
         state = getattr(type(holder), "__getstate__", vars)(holder)
         return self.strip(state.copy()) if isinstance(state, dict) else state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Patches:
+        """For a module that got a `__deepcopy__` after it was patched. The copy's wrappers pass through."""
+        twin = memo[id(self)] = _Patches()
+        for stack in self.stacks:
+            own = stack.own if stack.own is _MISSING else deepcopy(stack.own, memo)
+            twin.stacks.append(_Stack(deepcopy(stack.holder, memo), stack.name, own, None))
+            twin.stacks[-1].value = deepcopy(stack.value, memo)
+        return twin
 
     def replicate(self) -> Any:
         holder = self.stacks[0].holder

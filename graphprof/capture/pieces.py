@@ -102,7 +102,7 @@ class TimedPiece(FramedPiece):
                 lane.top, lane.anchor = outer, outer and self.before
             self.leave()
             if outer is None:
-                recorder.finish_lane(lane)
+                recorder.finish_lane(lane, outcome == YIELDED)
         if run.ended and not run.open:
             run.books.fold_if_due()
         elif (len(lane.log) if outer else run.window.size()) > WINDOW_SIZE:
@@ -114,9 +114,15 @@ class TimedPiece(FramedPiece):
             stream.path = self.place.path
         stream.parts += 1
         stream.caller = self.caller
-        stream.ended = not outcome & PARTIAL
-        first_item = outcome == YIELDED and not stream.yielded
-        stream.yielded |= first_item
-        lane = self.lane
-        lane.run.window.parts.append((stream, lane.serial, len(lane.log) // RECORD, first_item))
+        lane, early = self.lane, not stream.yielded
+        stream.whole[0] += 1
+        stream.first_item[0] += early
+        stream.ended, stream.yielded = not outcome & PARTIAL, outcome == YIELDED or not early
+        lane.run.window.parts.append((stream, lane.serial, len(lane.log) // RECORD, early))
+        if outcome == YIELDED and self.outer is None and lane.host is None:
+            stream.run = lane.run
+        elif stream.ended and stream.run is not None:
+            if stream.run is not lane.run:  # It was begun as a root, and finished inside some call.
+                self.recorder.end_run(stream.run)
+            stream.run = None
         return flags

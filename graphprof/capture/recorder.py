@@ -14,9 +14,9 @@ from graphprof.capture.devices import EventClock
 from graphprof.capture.lanes import Clock, Frame, Lane, Run, Stream, current_track, this_thread
 from graphprof.capture.ledger import Ledger
 from graphprof.capture.paths import PathTable, Site
-from graphprof.capture.pieces import UNRECORDED, Continuation, Piece, TimedPiece
+from graphprof.capture.pieces import UNRECORDED, Continuation, FramedPiece, Piece, TimedPiece
 from graphprof.capture.shapes import describe_arguments
-from graphprof.capture.torchstate import is_tracing
+from graphprof.capture.torchstate import is_no_real_call
 
 # The metering sessions that this context runs under, of any profiler.
 sessions: ContextVar[tuple[Any, ...]] = ContextVar("graphprof_sessions", default=())
@@ -37,6 +37,8 @@ class Recorder:
         self, nodes: int, clock: Clock, events: Callable[[], EventClock | None], shapes: bool, keep_runs: int
     ) -> None:
         self.active = False
+        self.exclusive = False  # Whether one root call at a time is all the traffic that there is.
+        self._root: Any = None
         self.table = PathTable(nodes)
         self.idle: Frame = (self.table.top, _Nowhere, 0, None)
         self.frame: ContextVar[Frame] = ContextVar("graphprof_frame", default=self.idle)
@@ -49,7 +51,7 @@ class Recorder:
     def _start_books(self) -> None:
         self.lock = threading.RLock()
         self.books = Ledger(self.table, self.keep_runs)
-        self._outlived: set[Run] = set()
+        self._waiting: set[Run] = set()  # Paused generators' runs, and ended ones with tasks still going.
 
     def innermost(self) -> Frame:
         """The call that this code runs in. Only on a lane's own thread can that be deeper than the context's."""
@@ -71,6 +73,8 @@ class Recorder:
             return UNRECORDED
         before = self.frame.get()
         caller = caller or before
+        if self._root is not None and caller[1].anchor is not caller:
+            caller = self._fostered(caller)
         host = caller[1]
         metered = type(host) is not Lane and host is not _Nowhere
         if metered and not (host.session.active or host.session.still_active()):
@@ -87,7 +91,7 @@ class Recorder:
         nests = on_lane and (manner == NESTED or (manner == AWAITED and track == host.track))
         if caller[0].continues(site) and (on_lane or host.is_open(caller)):
             return Continuation(self, before, caller, site.method, nests)
-        if not (metered or on_lane) and self._cannot_time(args):
+        if not (metered or on_lane) and self._cannot_time(args, host is _Nowhere):
             return UNRECORDED
 
         shapes = ""
@@ -100,7 +104,7 @@ class Recorder:
             with self.lock:
                 place = self.table.step(caller[0], site, shapes)
         if metered:
-            return host.session.piece(caller, place, args, kwargs, stream)
+            return self._note_root(host.session.piece(caller, place, args, kwargs, stream))
         if nests and not place.borrowed:
             lane = host
             if not self.shapes:
@@ -109,33 +113,48 @@ class Recorder:
             events = self.events()
             if events is not None and events.capturing():
                 return UNRECORDED
-            lane = Lane(Run(self.books, self.clock, events), None, current_track(self))
+            run = (stream and stream.run) or Run(self.books, self.clock, events)
+            return self._note_root(TimedPiece(self, before, caller, place, Lane(run, None, current_track(self))))
         else:
             caller[0].announces = True
+            if host.run.ended and not host.run.open:  # A worker that an earlier run started outlives a reset.
+                host.run.books = self.books
             lane = Lane(host.run, caller, track or current_track(self))
         return TimedPiece(self, before, caller, place, lane)
 
+    def _note_root(self, piece: FramedPiece) -> Piece:
+        if self.exclusive and piece.caller[0] is self.table.top:
+            self._root = piece
+        return piece
+
+    def _fostered(self, caller: Frame) -> Frame:
+        """Work that reaches a long-lived worker through a queue can only be the running root call's."""
+        root = self._root.frame
+        orphaned = caller[1] is _Nowhere or not caller[1].is_open(caller)
+        return root if orphaned and root is not None and root[1].is_open(root) else caller
+
     @staticmethod
-    def _cannot_time(args: Any) -> bool:
+    def _cannot_time(args: Any, is_root: bool) -> bool:
         metering = sessions.get()
-        return is_tracing(args) or bool(metering and any(session.still_active() for session in metering))
+        return is_no_real_call(args, is_root) or bool(metering and any(session.still_active() for session in metering))
 
     def running(self) -> Run | None:
         """The timed run that this context is inside."""
         frame = self.frame.get()
         return frame[1].run if type(frame[1]) is Lane and frame[1].is_open(frame) else None
 
-    def finish_lane(self, lane: Lane) -> None:
+    def finish_lane(self, lane: Lane, pauses: bool) -> None:
         run = lane.run
         run.close(lane)
-        if lane.host is None and not run.ended:
-            run.ended = True
-            run.hand_over()
-        elif run.ended and not run.open:
-            self._outlived.discard(run)
-            run.hand_over()
-        elif run.ended:
-            self._outlived.add(run)
+        if (lane.host is None and not pauses and not run.ended) or (run.ended and not run.open):
+            self.end_run(run)
+        elif run.ended or lane.host is None:
+            self._waiting.add(run)
+
+    def end_run(self, run: Run) -> None:
+        run.ended = True
+        self._waiting.discard(run)
+        run.hand_over()
 
     def relieve(self, run: Run) -> None:
         """Fold a long run so far. Its clock stands still meanwhile, so that no node is billed for this."""
@@ -150,8 +169,8 @@ class Recorder:
     def settle(self) -> Ledger:
         """Bring the books up to date with all finished runs, and with the caller's own run so far."""
         with self.lock:
-            runs = self._outlived | {run for run in [self.running()] if run}
-            self._outlived = set()
+            runs = self._waiting | {run for run in [self.running()] if run}
+            self._waiting = set()
             for run in runs:
                 run.hand_over()
             return self.books

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphprof.capture.lanes import FAILED, OPEN, RECORD, Track, Window
+from graphprof.capture.lanes import FAILED, OPEN, PARTIAL, RECORD, Track, Window
 from graphprof.capture.paths import FLAG_BITS
 from graphprof.core import recording
 from graphprof.core.recording import NO_PARENT, Run
@@ -110,13 +110,41 @@ class Spans:
         is_root[tops] = [host is None for host in hosts]
         return parent, is_root
 
+    def _edges(self) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+        """Children, their parents, and whether the parent is one step of a generator.
+
+        Work that a generator starts in one step, such as a producer thread, is a child of its later steps too.
+        """
+        parent, _ = self._links
+        rows = np.flatnonzero(parent != NO_PARENT)
+        above = parent[rows]
+        in_stream = self.flags[above] & (PARTIAL | OPEN) == PARTIAL
+        lasting = rows[in_stream & (self.end[rows] > self.end[above])].tolist()
+        if not lasting:
+            return rows, above, in_stream
+        starts, steps = self.lane_starts(), dict[tuple[int, Any], list[int]]()
+        for index, window in enumerate(self.windows):
+            for stream, lane, record, _ in window.parts:
+                steps.setdefault((index, stream), []).append(starts[index, lane] + record)
+        later = {}
+        for group in steps.values():
+            group.sort(key=self.start.__getitem__)
+            later.update({step: (group, at + 1) for at, step in enumerate(group)})
+        extra = []
+        for row in lasting:
+            group, first = later.get(parent[row], ([], 0))
+            last = bisect_right(group, self.end[row], lo=first, key=self.start.__getitem__)
+            extra += [(row, step) for step in group[first:last] if self.path[step] == self.path[parent[row]]]
+        more = np.array(extra, np.int64).reshape(-1, 2).T
+        return np.append(rows, more[0]), np.append(above, more[1]), np.append(in_stream, np.ones(len(extra), bool))
+
     def attribute(self) -> tuple[Ints, Ints, Ints]:
         """Each span's net time, its own time on the critical path, and the time that its caller waited."""
         parent, is_root = self._links
         length = self.end - self.start
-        rows = np.flatnonzero(parent != NO_PARENT)
-        rows = rows[np.lexsort((self.start[rows], parent[rows]))]
-        above = parent[rows]
+        rows, above, in_stream = self._edges()
+        order = np.lexsort((self.start[rows], above))
+        rows, above, in_stream = rows[order], above[order], in_stream[order]
         start = np.clip(self.start[rows], self.start[above], self.end[above])
         end = np.clip(self.end[rows], self.start[above], self.end[above])
 
@@ -126,26 +154,23 @@ class Spans:
         net = length.copy()
         np.subtract.at(net, above, np.maximum(end - np.maximum(start, reached), 0))
 
-        chosen = is_root.copy()
-        outlived = (self.flags[rows] & OPEN > 0) & (self.flags[above] & OPEN == 0)
-        chosen[rows] = (end - start == length[rows]) & ~outlived
-        crowded = rows[np.isin(above, above[start < reached]) & chosen[rows]]
+        outlived = (end - start < length[rows]) | ((self.flags[rows] & OPEN > 0) & (self.flags[above] & OPEN == 0))
+        chosen = in_stream | ~outlived
+        crowded = np.flatnonzero(np.isin(above, above[start < reached]) & chosen)
         chosen[crowded] = False
-        chosen[self._waited_for(crowded, parent)] = True
-        own = length.copy()
-        np.subtract.at(own, above, length[rows] * chosen[rows])
-        return net, own * (_sum_upward(~chosen, parent) == 0), length * chosen
+        chosen[crowded[_waited_for(above[crowded], start[crowded], end[crowded])]] = True
+        rows, above, waits = rows[chosen], above[chosen], (end - start)[chosen]
+        own, waited = length.copy(), length * is_root
+        np.subtract.at(own, above, waits)
+        np.add.at(waited, rows, waits)
 
-    def _waited_for(self, rows: Ints, parent: Ints) -> list[int]:
-        """Walk back through siblings: the last to end, then the last to end before that one began."""
-        rows = rows[np.lexsort((-self.start[rows], self.end[rows], parent[rows]))]
-        keys = list(zip(parent[rows].tolist(), self.end[rows].tolist(), strict=True))
-        starts = self.start[rows].tolist()
-        picked, position = [], len(keys) - 1
-        while position >= 0:
-            picked.append(position)
-            position = bisect_right(keys, (keys[position][0], starts[position]), hi=position) - 1
-        return rows[picked].tolist()
+        # Level by level, hand each span the part of its time that the root waited for.
+        levels = _sum_upward(parent != NO_PARENT, parent)[rows]
+        by_level = np.argsort(levels)
+        on_path, divisor = (length * is_root).astype(float), np.maximum(length, 1)
+        for edges in np.split(by_level, np.flatnonzero(np.diff(levels[by_level])) + 1):
+            np.add.at(on_path, rows[edges], waits[edges] * (on_path[above[edges]] / divisor[above[edges]]))
+        return net, np.rint(own * (on_path / divisor)).astype(np.int64), waited
 
     def as_runs(self) -> list[Run]:
         """A timeline for each window."""
@@ -176,6 +201,17 @@ class Spans:
             spans = [tuple(column[begin:end]) for column in columns]
             runs.append(Run(window.run.started_ns, os.getpid(), described, *spans))
         return runs
+
+
+def _waited_for(above: Ints, start: Ints, end: Ints) -> Ints:
+    """Walk back through siblings: the last to end, then the last to end before that one began."""
+    order = np.lexsort((-start, end, above))
+    keys, starts = list(zip(above[order].tolist(), end[order].tolist(), strict=True)), start[order].tolist()
+    picked, position = [], len(keys) - 1
+    while position >= 0:
+        picked.append(position)
+        position = bisect_right(keys, (keys[position][0], starts[position]), hi=position) - 1
+    return order[picked]
 
 
 def _sum_upward(values: NDArray[np.bool_], parent: Ints) -> Ints:

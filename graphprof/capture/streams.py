@@ -56,7 +56,9 @@ class Call(Stream):
 
 
 def outcome_of(error: BaseException) -> int:
-    return RETURNED if isinstance(error, GeneratorExit | StopIteration | StopAsyncIteration) else FAILED
+    """Some exceptions are control flow. torch ends a checkpoint's replay early with one of its own."""
+    ends = isinstance(error, GeneratorExit | StopIteration | StopAsyncIteration)
+    return RETURNED if ends or type(error).__name__ == "_StopRecomputationError" else FAILED
 
 
 def drive(call: Call, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:

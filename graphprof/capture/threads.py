@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from graphprof.capture.lanes import Job, Lane, serials, this_thread
-from graphprof.capture.patching import Undo, patch_every_instance
+from graphprof.capture.patching import Undo, lock, patch_every_instance
 from graphprof.capture.recorder import Recorder, sessions
 
 Function = Callable[..., Any]
@@ -121,3 +122,38 @@ def follow(recorder: Recorder) -> Undo:
             _undo.pop()()
 
     return undo
+
+
+_sharing: list[Any] = []  # The metering sessions that share an event loop with other requests.
+_unshare: list[Undo] = []
+
+
+def _handle_run(original: Function) -> Function:
+    def run(handle: Any) -> None:
+        step: Function = functools.partial(original, handle)
+        for session in _sharing[:]:
+            if session.home == threading.get_ident() and session not in handle._context.get(sessions, ()):
+                step = functools.partial(session.run_unwatched, step)
+        step()
+
+    return run
+
+
+@contextmanager
+def sparing_other_tasks(session: Any) -> Iterator[None]:
+    """A watch covers a whole thread. Lift it while the event loop runs a task that is not being metered."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is None or asyncio._get_running_loop() is None:
+        yield
+        return
+    with lock:
+        if not _sharing:
+            _unshare.append(patch_every_instance(asyncio.Handle, "_run", _handle_run))
+        _sharing.append(session)
+    try:
+        yield
+    finally:
+        with lock:
+            _sharing.remove(session)
+            if not _sharing:
+                _unshare.pop()()

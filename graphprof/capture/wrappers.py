@@ -8,6 +8,7 @@ import threading
 from types import FunctionType, MethodType
 from typing import Any
 
+from graphprof.capture.kinds import is_method
 from graphprof.capture.lanes import FAILED, WINDOW_SIZE, Frame
 from graphprof.capture.paths import Site
 from graphprof.capture.pieces import RETURNED, Piece, TimedPiece
@@ -47,7 +48,9 @@ def disguise(wrapper: Any, function: Any) -> Any:
     the wrapped function, but the names in it from the wrapper.
     """
     if type(function) is not FunctionType or wrapper.__code__.co_flags & _KIND_FLAGS:
-        return functools.update_wrapper(wrapper, function)
+        # What else the callable offers, such as `cache_info`, stays within reach.
+        extras = [name for name, member in vars(type(function)).items() if name[0] != "_" and is_method(member)]
+        return functools.update_wrapper(wrapper, function, (*functools.WRAPPER_ASSIGNMENTS, *extras))
     twin = FunctionType(wrapper.__code__, function.__globals__, function.__name__, None, wrapper.__closure__)
     twin.__dict__ = {**function.__dict__, "__wrapped__": function}
     twin.__qualname__, twin.__doc__ = function.__qualname__, function.__doc__
@@ -60,7 +63,7 @@ class _SlowPath:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.prepare, self.finish, self.failed = recorder.prepare, functools.partial(finish, recorder), FAILED
+        self.prepare, self.finish, self.outcome_of = recorder.prepare, functools.partial(finish, recorder), outcome_of
 
     def adopt(self, anchor: Frame, frame: Frame, token: Any) -> Piece:
         """The piece for a call that began on the hot path and cannot end there."""
@@ -90,8 +93,8 @@ def _plain_maker(recorder: Recorder) -> Any:
                 try:
                     piece.open()
                     return slow.finish(site, piece, function(*args, **kwargs))
-                except BaseException:
-                    piece.close(slow.failed)
+                except BaseException as error:
+                    piece.close(slow.outcome_of(error))
                     raise
             clock, token = lane.clock, None
             frame = (place, lane, start := clock(), caller)
@@ -110,8 +113,8 @@ def _plain_maker(recorder: Recorder) -> Any:
                     lane.anchor = anchor
                     variable.reset(token)
                 return result
-            except BaseException:
-                slow.adopt(anchor, frame, token).close(slow.failed)
+            except BaseException as error:
+                slow.adopt(anchor, frame, token).close(slow.outcome_of(error))
                 raise
 
         return wrapper

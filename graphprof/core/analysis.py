@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 from graphprof.core.durations import Durations, pool
@@ -119,7 +118,7 @@ class Analysis:
     def dag(self) -> Dag:
         nodes = self.recording.nodes
         declared = ((index, child) for index, node in enumerate(nodes) for child in node.declares)
-        return Dag(len(nodes), chain(self.call_edges, declared))
+        return Dag(len(nodes), self.call_edges, declared)
 
     @cached_property
     def holdings(self) -> Holdings:

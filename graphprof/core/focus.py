@@ -46,6 +46,7 @@ def focus(analysis: Analysis, root: int) -> Recording:
         paths=tuple(paths),
         weights=tuple(weights) if analysis.weighed else None,
         timeline=tuple(part for run in recording.timeline for part in _split(run, tops, placed)),
+        outside_ops=(),
         optimizer_bytes=None,
         allocator_peak_bytes=None,
         rank_ns=tuple(tuple(rank[old] for old in moved) for rank in recording.rank_ns),

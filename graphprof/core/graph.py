@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from operator import add
 from typing import NamedTuple
 
@@ -13,21 +12,24 @@ Edge = tuple[int, int]
 
 
 class Dag:
-    """Takes edges in order of precedence and sets aside each one that would close a cycle."""
+    """Sets aside the edges that would close a cycle, and of those rather a declaration than a call."""
 
-    def __init__(self, size: int, edges: Iterable[Edge]) -> None:
-        self.children: list[list[int]] = [[] for _ in range(size)]
-        self.parents: list[list[int]] = [[] for _ in range(size)]
+    def __init__(self, size: int, called: Iterable[Edge], declared: Iterable[Edge]) -> None:
+        calls = list(called)
+        edges = list(dict.fromkeys([*calls, *declared]))
+        self.children, self.parents = _neighbours(size, edges)
         self.cycles: list[Edge] = []
-        for source, target in dict.fromkeys(edges):
-            if source == target or (self.children[target] and target in reach([source], self.parents)):
-                self.cycles.append((source, target))
-            else:
-                self.children[source].append(target)
-                self.parents[target].append(source)
+        self.top_down = self._sorted()
+        if len(self.top_down) < size:
+            group = _strong_components(self.children, self.parents)
+            callers = _finishing_order(_neighbours(size, calls)[0], [source for source, _ in calls])
+            rank = {node: at for at, node in enumerate(dict.fromkeys([*reversed(callers), *range(size)]))}
+            self.cycles = [(a, b) for a, b in edges if group[a] == group[b] and rank[a] >= rank[b]]
+            closing = set(self.cycles)
+            self.children, self.parents = _neighbours(size, [edge for edge in edges if edge not in closing])
+            self.top_down = self._sorted()
 
-    @cached_property
-    def top_down(self) -> list[int]:
+    def _sorted(self) -> list[int]:
         waiting = [len(parents) for parents in self.parents]
         order = [node for node, count in enumerate(waiting) if not count]
         for node in order:
@@ -36,6 +38,40 @@ class Dag:
                 if not waiting[child]:
                     order.append(child)
         return order
+
+
+def _neighbours(size: int, edges: Iterable[Edge]) -> tuple[list[list[int]], list[list[int]]]:
+    children: list[list[int]] = [[] for _ in range(size)]
+    parents: list[list[int]] = [[] for _ in range(size)]
+    for source, target in edges:
+        children[source].append(target)
+        parents[target].append(source)
+    return children, parents
+
+
+def _finishing_order(children: list[list[int]], starts: Iterable[int]) -> list[int]:
+    """The nodes as a depth-first search leaves them."""
+    order, seen = [], set()
+    stack = [(-1, iter(starts))]
+    while stack:
+        if (child := next((child for child in stack[-1][1] if child not in seen), None)) is None:
+            order.append(stack.pop()[0])
+        else:
+            seen.add(child)
+            stack.append((child, iter(children[child])))
+    return order[:-1]
+
+
+def _strong_components(children: list[list[int]], parents: list[list[int]]) -> dict[int, int]:
+    """Kosaraju's algorithm. networkx has it, but takes longer to import than a report takes to show."""
+    group: dict[int, int] = {}
+    for leader in reversed(_finishing_order(children, range(len(children)))):
+        pending = [leader]
+        for node in pending:
+            if node not in group:
+                group[node] = leader
+                pending += parents[node]
+    return group
 
 
 def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int]:
@@ -113,7 +149,7 @@ def declaration_counts(recording: Recording) -> list[int]:
     declared = [child for node in nodes for child in node.declares]
     if len(set(declared)) == len(declared):
         return [1] * len(nodes)
-    dag = Dag(len(nodes), ((index, child) for index, node in enumerate(nodes) for child in node.declares))
+    dag = Dag(len(nodes), (), ((index, child) for index, node in enumerate(nodes) for child in node.declares))
     cycles = set(dag.cycles)
     counts = [int(not parents) for parents in dag.parents]
     for index in dag.top_down:

@@ -143,6 +143,7 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         weights=tuple(weights.values()) if any(r.weights is not None for r in recordings) else None,
         timeline=tuple(runs),
         flops_per_mac=recordings[0].flops_per_mac,
+        outside_ops=tuple(sorted({name for recording in recordings for name in recording.outside_ops})),
         attention=any(recording.attention for recording in recordings),
         made_up_input=any(recording.made_up_input for recording in recordings),
         optimizer_bytes=largest("optimizer_bytes"),

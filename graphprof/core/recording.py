@@ -103,7 +103,10 @@ class Track(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One kept root call as columns with an entry per span. The root is first; parents precede children."""
+    """One kept root call as columns with an entry per span. Parents precede children.
+
+    The root is first. A generator has a span for each step, so as a root it has several.
+    """
 
     started_ns: int  # Since the Unix epoch; the spans count from here.
     process: int
@@ -116,6 +119,14 @@ class Run(NamedTuple):
     track: tuple[int, ...]
     failed: tuple[bool, ...]
 
+    @property
+    def roots(self) -> list[int]:
+        return [span for span, parent in enumerate(self.parent) if parent == NO_PARENT]
+
+    @property
+    def duration_ns(self) -> int:
+        return sum(self.end_ns[span] - self.start_ns[span] for span in self.roots)
+
 
 class Recording(NamedTuple):
     nodes: tuple[Node, ...]
@@ -126,6 +137,7 @@ class Recording(NamedTuple):
     weights: tuple[Weight, ...] | None = None
     timeline: tuple[Run, ...] = ()
     flops_per_mac: int = 2
+    outside_ops: tuple[str, ...] = ()  # Ops on the model's parameters that ran in no call.
     attention: bool = False
     made_up_input: bool = False
     optimizer_bytes: int | None = None

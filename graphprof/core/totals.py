@@ -42,7 +42,7 @@ class Totals(Mapping[str, Any]):
 def totals_of(analysis: Analysis) -> Totals:
     recording = analysis.recording
     values = read_all(analysis.whole)
-    unknown_ops: Counter[str] = Counter()
+    unknown_ops = Counter(f"{name} (outside any call)" for name in recording.outside_ops)
     device_ns: Counter[str] = Counter()
     for path in recording.paths:
         node = recording.nodes[path.node]

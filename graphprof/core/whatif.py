@@ -26,15 +26,24 @@ def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
     for path, outermost in zip(recording.paths, analysis.outermost, strict=True):
         inherited = 1.0 if path.parent == NO_PARENT else speeds[path.parent]
         speeds.append(inherited * (factors.get(path.node, 1.0) if outermost else 1.0))
-    if not analysis.overlaps:
+    if not analysis.overlaps or any(_has_producer(run, analysis) for run in recording.timeline):
         before = analysis.root_ns
-        after = math.fsum(cost.ns / speed for cost, speed in zip(analysis.own, speeds, strict=True))
+        after = math.fsum(cost.critical_ns / speed for cost, speed in zip(analysis.own, speeds, strict=True))
     elif recording.timeline:
-        before = sum(run.end_ns[0] - run.start_ns[0] for run in recording.timeline)
+        before = sum(run.duration_ns for run in recording.timeline)
         after = math.fsum(_replay(run, speeds) for run in recording.timeline)
     else:
         raise ValueError("calls overlap, so what_if needs kept runs, and this report has none: see keep_runs")
     return latency_ns / 1e9 * after / before if before else 0.0
+
+
+def _has_producer(run: Run, analysis: Analysis) -> bool:
+    """Whether a generator's steps wait for work that runs across them. That cannot be replayed step by step."""
+    paths = analysis.recording.paths
+    return any(
+        parent != NO_PARENT and end > run.end_ns[parent] and paths[path].timing.waited_ns
+        for path, parent, end in zip(run.path, run.parent, run.end_ns, strict=True)
+    )
 
 
 def _replay(run: Run, speeds: list[float]) -> float:
@@ -46,7 +55,7 @@ def _replay(run: Run, speeds: list[float]) -> float:
         parent = run.parent[span]
         if parent != NO_PARENT and run.end_ns[span] <= run.end_ns[parent]:
             children[parent].append(span)
-    return lengths[0]
+    return math.fsum(lengths[span] for span in run.roots)
 
 
 class _Strand(NamedTuple):

@@ -22,7 +22,8 @@ _SPARSE_PARTS = {
 def parts_of(tensor: Any) -> list[Any]:
     """The plain tensors that hold a tensor's data."""
     if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
-        return [part for name in tensor.__tensor_flatten__()[0] for part in parts_of(getattr(tensor, name))]
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for item in inner if isinstance(item, torch.Tensor) for part in parts_of(item)]
     if tensor.layout is _STRIDED or tensor.layout not in _SPARSE_PARTS:
         return [tensor]
     return [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
@@ -30,9 +31,16 @@ def parts_of(tensor: Any) -> list[Any]:
 
 def _holders(tensor: Any) -> Sequence[Any]:
     """The objects that live as long as the tensor's memory. An mkldnn tensor shows no storage."""
-    if type(tensor) is torch.Tensor and tensor.layout is _STRIDED:
-        return (tensor.untyped_storage(),)
-    return [part.untyped_storage() if part.layout is _STRIDED else part for part in parts_of(tensor)]
+    try:
+        if type(tensor) is torch.Tensor and tensor.layout is _STRIDED:
+            return (tensor.untyped_storage(),)
+        return [part.untyped_storage() if part.layout is _STRIDED else part for part in parts_of(tensor)]
+    except RuntimeError:  # Inside vmap or grad, a module's output only stands for a real tensor.
+        return ()
+
+
+def has_storage(tensor: Any) -> bool:
+    return bool(_holders(tensor))
 
 
 class _Block(weakref.ref):  # type: ignore[type-arg]
@@ -86,14 +94,18 @@ class AllocatorPeak:
 
     def __init__(self) -> None:
         self.peak: int | None = None
-        self._before = [self._read(device) for device in range(torch.cuda.device_count())]
+        self._before: dict[int, dict[str, int]] = {}
+
+    def begin(self) -> None:
+        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        self._before = {device: self._read(device) for device in devices}
 
     @staticmethod
     def _read(device: int) -> dict[str, int]:
         return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
 
     def after_op(self, device: int) -> None:
-        before, after = self._before[device], self._read(device)
+        before, after = self._before.get(device, {"current": 0, "allocated": 0}), self._read(device)
         self._before[device] = after
         during = min(before["current"] + after["allocated"] - before["allocated"], after["peak"])
         self.peak = max(self.peak or 0, during)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from graphprof.capture import threads
 from graphprof.capture.discovery import Found
+from graphprof.capture.lanes import Frame
 from graphprof.capture.recorder import Recorder, sessions
 from graphprof.capture.shapes import arrays_in, describe_array
 from graphprof.core.collector import seldom_collected
@@ -22,7 +24,7 @@ from graphprof.meters.tally import MeteredPiece, MeteredRun
 from graphprof.meters.values import Scanner
 from graphprof.meters.weights import census, weight_ids
 
-Tensor = torch.Tensor
+Tensor, Parameter = torch.Tensor, torch.nn.Parameter
 
 
 class Session:
@@ -37,7 +39,7 @@ class Session:
         self.active = True
         self.scan = Scanner(meter.scan_budget) if meter.scan_budget else None
         self._current = meter.recorder.frame.get
-        self._untouched = meter.untouched
+        self._usage = meter.usage
         self._threads: dict[int, list[Any]] = {}  # The depth of nesting and the open watch, by thread.
 
     @property
@@ -52,6 +54,19 @@ class Session:
         if not self.active and (watch := self._threads.pop(threading.get_ident(), None)):
             watch[1].close()
         return self.active
+
+    def is_open(self, frame: Frame) -> bool:
+        return False
+
+    def run_unwatched(self, function: Callable[[], None]) -> None:
+        """Run another request's code on the watched thread, at its full speed."""
+        stack = self._threads[self.home][1]
+        stack.close()
+        try:
+            function()
+        finally:
+            if self.active:
+                stack.enter_context(watch_ops(self._on_op))
 
     def watch(self) -> None:
         watch = self._threads.get(threading.get_ident())
@@ -75,19 +90,35 @@ class Session:
         finally:
             self.unwatch()
 
+    def _use(self, parameter: Any, piece: MeteredPiece) -> None:
+        """A parameter that discovery could not see belongs to the node that uses it."""
+        if id(parameter) in self._usage:
+            self._usage[id(parameter)] = True
+        elif id(parameter) not in self.meter.strays:
+            self.meter.strays[id(parameter)] = parameter
+            self.meter.stray_users[id(parameter)] = self.recorder.table.keys[piece.place.path][1]
+
     def _on_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
         piece = self._current()[1]
         if type(piece) is not MeteredPiece or piece.session is not self or not self.active:
+            if (
+                piece is self
+                and not op.is_free
+                and any(id(getattr(arg, "_base", None)) in self._usage or id(arg) in self._usage for arg in args)
+            ):
+                self.meter.outside_ops.add(op.name)
             return  # Another request's op, or one outside every model.
-        untouched = self._untouched
+        for arg in args[:1] if op.is_view else (*args, *kwargs.values()) if kwargs else args:
+            if type(arg) is Parameter:
+                self._use(arg, piece)
+            elif type(arg) is list:
+                for item in arg:
+                    if isinstance(item, Parameter):
+                        self._use(item, piece)
+            elif id(arg) in self._usage:  # A parameter of some other class.
+                self._usage[id(arg)] = True
         if op.is_view:
-            untouched.discard(id(args[0]) if args else 0)
             return
-        for arg in (*args, *kwargs.values()) if kwargs else args:
-            if type(arg) is list:
-                untouched.difference_update(map(id, arg))
-            else:
-                untouched.discard(id(arg))
 
         run, meter, first = piece.run, self.meter, None
         for tensor in (out,) if type(out) is Tensor else _tensors(out):
@@ -95,9 +126,10 @@ class Session:
             first = tensor if first is None else first
         if run.live.now > piece.peak:
             piece.peak = run.live.now
-        if meter.allocator and first is not None and first.is_cuda:
+        if first is not None and first.is_cuda:
             meter.allocator.after_op(first.get_device())
         if op.is_free:
+            meter.saw_tensors = True
             return
 
         cost = op.rule(args, kwargs, out) if op.rule else None
@@ -120,9 +152,10 @@ def _tensors(out: Any) -> Any:
 class Meter:
     """What all metered runs of one profiler have counted."""
 
-    def __init__(self, recorder: Recorder, nodes: Sequence[Found], scan_budget: int) -> None:
+    def __init__(self, recorder: Recorder, nodes: Sequence[Found], roots: Sequence[int], scan_budget: int) -> None:
         self.recorder, self.nodes, self.scan_budget = recorder, nodes, scan_budget
-        self.untouched: set[int] = set()
+        self.roots = roots
+        self.usage: dict[int, bool] = {}  # Whether an op has used each parameter, by id.
         self.open_sessions = 0
         self.reset()
 
@@ -130,13 +163,16 @@ class Meter:
         """In place, since a block may be open."""
         self.meterings: dict[int, Metering] = {}
         self.weights: tuple[Weight, ...] | None = None
-        self.attention = False
-        self.allocator = AllocatorPeak() if torch.cuda.is_initialized() else None
+        self.attention = self.saw_tensors = False
+        self.outside_ops: set[str] = set()
+        self.strays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.stray_users: dict[int, int] = {}
+        self.allocator = AllocatorPeak()
         self.late: set[MeteredRun] = set()  # Those with work that no closing call will commit.
         self.expect(self.nodes)
 
     def expect(self, nodes: Sequence[Found]) -> None:
-        self.untouched |= weight_ids(nodes)
+        self.usage.update(dict.fromkeys(weight_ids(nodes), False))
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -145,8 +181,7 @@ class Meter:
             return
         if any(recorder.running() for recorder in list(threads.recorders)):
             raise RuntimeError("metering cannot start inside a call or section that is being timed")
-        if torch.cuda.is_initialized() and self.allocator is None:
-            self.allocator = AllocatorPeak()
+        self.allocator.begin()
         torch.clear_autocast_cache()  # A cached cast would hide that its parameter is used.
         session = Session(self)
         tokens = [
@@ -155,7 +190,7 @@ class Meter:
         ]
         self.open_sessions += 1
         try:
-            with session.watching():
+            with session.watching(), threads.sparing_other_tasks(session):
                 yield
         finally:
             session.active = False
@@ -180,4 +215,5 @@ class Meter:
             ran = {self.recorder.table.keys[path][1] for path in self.meterings}
         if self.nodes:
             with unwatched():
-                self.weights = census(self.nodes, self.untouched if ran else (), ran)
+                strays = [(self.stray_users[key], weight) for key, weight in self.strays.items()]
+                self.weights = census(self.nodes, [*self.roots, *sorted(ran)], strays, self.usage if ran else {}, ran)

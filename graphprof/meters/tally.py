@@ -61,7 +61,19 @@ class MeteredRun:
 class MeteredPiece(FramedPiece):
     """It stands where a timed call's lane does, in the frames of the calls below it."""
 
-    __slots__ = ("base", "births", "last_child", "outer", "peak", "place", "run", "running", "session", "tally")
+    __slots__ = (
+        "base",
+        "births",
+        "last_child",
+        "outer",
+        "peak",
+        "place",
+        "resumed",
+        "run",
+        "running",
+        "session",
+        "tally",
+    )
     top = anchor = None
     outer: MeteredPiece | None
     last_child: int
@@ -79,6 +91,7 @@ class MeteredPiece(FramedPiece):
         else:
             self.outer, self.run = outer, outer.run
             outer.last_child = session.recorder.table.keys[place.path][1]
+        self.resumed = bool(stream and stream.parts)
         tallies = self.run.tallies
         self.tally = tallies.get(place.path) or tallies.setdefault(place.path, Tally(describe_arguments(args, kwargs)))
 
@@ -90,6 +103,7 @@ class MeteredPiece(FramedPiece):
         self.peak, self.births = run.live.now, run.live.births
         self.base = self.peak if self.outer else 0
         run.open += 1
+        self.tally.calls += not self.resumed
         self.running = True
         if threading.get_ident() != self.session.home:
             self.session.watch()
@@ -105,16 +119,16 @@ class MeteredPiece(FramedPiece):
         run.open -= 1
         if threading.get_ident() != session.home:
             session.unwatch()
-        if stream is None or not stream.parts:
-            tally.calls += 1
         if stream is not None:
             stream.parts += 1
-            stream.folded += 1
             stream.caller = self.caller
-        if self.peak - self.base > tally.peak_bytes:
-            tally.peak_bytes = self.peak - self.base
-        if outer is not None and self.peak > outer.peak:
-            outer.peak = self.peak
+        above: MeteredPiece | None = self
+        while above is not None and not above.running:  # Itself, and any callers that it has outlived.
+            if self.peak - above.base > above.tally.peak_bytes:
+                above.tally.peak_bytes = self.peak - above.base
+            above = above.outer
+        if above is not None and self.peak > above.peak:
+            above.peak = self.peak
         if type(result) is Tensor and result.layout is torch.strided and not (result.is_nested or session.scan):
             tally.output_shape = tally.output_shape or shape_text(result.dtype, result.shape)
             tally.output_bytes += run.live.made_since(self.births, (result,))
@@ -128,6 +142,8 @@ class MeteredPiece(FramedPiece):
             session.meter.late.add(run)
         elif not run.open:
             session.meter.commit(run)
+        elif outer is None:
+            session.meter.late.add(run)
 
     def _measure(self, result: Any) -> None:
         tally, scan = self.tally, self.session.scan

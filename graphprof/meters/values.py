@@ -8,6 +8,7 @@ import torch
 
 from graphprof.core.merge import add_values
 from graphprof.core.recording import Values
+from graphprof.meters.memory import has_storage
 
 DEFAULT_BUDGET = 100_000_000
 _CHUNK = 1 << 20  # The scan works in float64, so it takes a little at a time.
@@ -16,7 +17,7 @@ _CHUNK = 1 << 20  # The scan works in float64, so it takes a little at a time.
 def _state(tensor: Any) -> str:
     if tensor.is_meta:
         return "meta device"
-    if tensor.is_complex() or tensor.is_nested or tensor.layout is not torch.strided:
+    if not has_storage(tensor) or tensor.is_complex() or tensor.is_nested or tensor.layout is not torch.strided:
         return "unsupported"
     return "ok" if tensor.numel() else "empty"
 

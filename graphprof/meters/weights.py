@@ -39,7 +39,7 @@ def _unpack(packed: Any) -> list[Any]:
 def _held(found: Found) -> Iterator[tuple[str, Any, str, Any]]:
     """The name, tensor, kind and pruning mask of each weight that a node holds."""
     for prefix, module in found.holds:
-        if "_parameters" not in module.__dict__:
+        if isinstance(module, torch.Tensor):
             yield prefix, module, "parameter", None
             continue
         buffers = module._buffers
@@ -60,19 +60,20 @@ def _held(found: Found) -> Iterator[tuple[str, Any, str, Any]]:
 
 
 def weight_ids(nodes: Sequence[Found]) -> set[int]:
-    """The identities of the parameters, for the meter to strike off as ops use them."""
+    """The identities of the parameters."""
     return {
         id(tensor)
         for found in nodes
         for _, held in found.holds
-        for tensor in ((held,) if "_parameters" not in held.__dict__ else held._parameters.values())
+        for tensor in ((held,) if isinstance(held, torch.Tensor) else held._parameters.values())
+        if tensor is not None
     }
 
 
-def _in_declared_order(nodes: Sequence[Found]) -> Iterator[int]:
+def _in_declared_order(nodes: Sequence[Found], starts: list[int]) -> Iterator[int]:
     """Depth first, as torch lists parameters, so that a tied weight has the owner that torch gives it."""
     seen = set()
-    stack = list(reversed(range(len(nodes))))
+    stack = starts[::-1]
     while stack:
         if (index := stack.pop()) not in seen:
             seen.add(index)
@@ -80,11 +81,17 @@ def _in_declared_order(nodes: Sequence[Found]) -> Iterator[int]:
             stack += reversed(nodes[index].declares)
 
 
-def census(nodes: Sequence[Found], untouched: Container[int], ran: Container[int]) -> tuple[Weight, ...]:
-    """`untouched` holds the ids of parameters that no op has used, and `ran` the nodes that were called."""
+def census(
+    nodes: Sequence[Found],
+    starts: list[int],
+    strays: list[tuple[int, Any]],
+    usage: dict[int, bool],
+    ran: Container[int],
+) -> tuple[Weight, ...]:
+    """The weights below `starts`, and the `strays` that nodes used without holding them."""
     weights: dict[int, Weight] = {}
     alive = []  # Unpacked tensors are temporary, and a freed one's id would be used again.
-    for index in _in_declared_order(nodes):
+    for index in _in_declared_order(nodes, starts):
         found = nodes[index]
         for name, tensor, kind, extra in _held(found):
             name = found.prefix + name
@@ -97,9 +104,16 @@ def census(nodes: Sequence[Found], untouched: Container[int], ran: Container[int
                 else:
                     kind = kind if kind == "buffer" else "trainable" if tensor.requires_grad else "frozen"
                     pruned = 0 if extra is None or extra.is_meta else int((extra == 0).sum())
-                    used = id(tensor) not in untouched
+                    used = usage.get(id(tensor), True)
+                    if not used and hasattr(tensor, "__tensor_flatten__"):  # Ops see only what it wraps.
+                        used = index in ran
                 shape, size = describe_array(tensor), tensor_bytes(tensor)
                 weights[id(tensor)] = Weight((name,), (index,), kind, shape, tensor.numel(), size, pruned, used)
+    for number, (index, tensor) in enumerate(stray for stray in strays if id(stray[1]) not in weights):
+        name, kind = f"{nodes[index].prefix}undeclared.{number}", "trainable" if tensor.requires_grad else "frozen"
+        weights[id(tensor)] = Weight(
+            (name,), (index,), kind, describe_array(tensor), tensor.numel(), tensor_bytes(tensor)
+        )
     return tuple(weights.values())
 
 

@@ -8,7 +8,7 @@ import sys
 import time
 from bisect import insort
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.oneshot.inputs import Copier, guess_shape, make_up
 from graphprof.oneshot.state import preserved
-from graphprof.oneshot.subject import Runner, needs_arguments, subject_of
+from graphprof.oneshot.subject import Runner, lengths_in, modules_in, needs_arguments, subject_of
 from graphprof.profiler import Profiler
 from graphprof.report import Report
 
@@ -92,6 +92,7 @@ def profile(
                 run()
                 if warmup is None and clock() - start > budget_ns / 5:
                     break
+            profiler._catch_up()
             profiler.reset()
             start, durations = clock(), list[int]()
             while len(durations) < repeats if repeats else not _is_enough(durations, clock() - start > budget_ns):
@@ -185,7 +186,14 @@ def _measure(
         "methods": (*([own] if isinstance(own, str) else own), *subject.methods),
     }
 
-    with Profiler(subject.model, **settings) as profiler, closing(Runner()) as runner:
+    if modules_given := modules_in(subject, arguments):
+        settings["dependencies"] = {**modules_given, **(options.get("dependencies") or {})}
+
+    profiler = Profiler(subject.model, **settings)
+    with ExitStack() as stack:
+        stack.callback(profiler._release)  # As `detach`, without describing the nodes for a later report.
+        runner = stack.enter_context(closing(Runner()))
+        profiler._recorder.exclusive = True
         nodes = profiler._found.nodes
         modules = [held for node in nodes for _, held in node.holds if isinstance(held, torch.nn.Module)]
         if input_shape is None and not any(arguments) and needs_arguments(root, entry):
@@ -198,18 +206,22 @@ def _measure(
             if input_shape is not None:
                 positional, named = make_up(root, modules, input_shape, dtype)
                 made_up, arguments = (describe_arguments(positional, named), (positional, {**arguments[1], **named}))
-            copy = Copier(_input_device(root, nodes), [node.model for node in nodes])
+            weights = first_weights(nodes) if torch.cuda.is_available() else []
+            copy = Copier(
+                _input_device(root, nodes), [node.model for node in nodes], lengths_in(root, entry, arguments)
+            )
 
             def run() -> None:
                 for holder, name in subject.calls:
                     runner(holder if name == "__call__" else getattr(holder, name), *copy(arguments))
                 if torch.cuda.is_initialized():
-                    torch.cuda.synchronize()
+                    for gpu in {weight.device for _, weight in weights if weight.is_cuda} or [None]:
+                        torch.cuda.synchronize(gpu)
 
             with _explaining(made_up):
                 if time_runs is not None:
                     time_runs(profiler, run)
-                with profiler.metering():
+                with profiler._metering():
                     run()
-            profiler.detach()  # While the modules are in the mode that they ran in.
-    return Report(profiler.report()._recording._replace(made_up_input=bool(made_up)))
+            recording = profiler.report()._recording  # While the modules are in the mode that they ran in.
+    return Report(recording._replace(made_up_input=bool(made_up)))

@@ -22,8 +22,8 @@ _CONVOLUTION_SIZES = {nn.Conv1d: (1024,), nn.Conv2d: (224, 224), nn.Conv3d: (16,
 class Copier:
     """Gives each run inputs of its own, on the model's device, since a model may change what it is given."""
 
-    def __init__(self, device: torch.device | None, models: Sequence[Any]) -> None:
-        self._device = device
+    def __init__(self, device: torch.device | None, models: Sequence[Any], unmoved: Sequence[Any]) -> None:
+        self._device, self._unmoved = device, set(map(id, unmoved))
         self._kept = {id(model): model for model in models}
         self._items: dict[int, list[Any]] = {}
 
@@ -42,7 +42,8 @@ class Copier:
 
     def _make(self, value: Any, memo: dict[int, Any], depth: int) -> Any:
         if isinstance(value, torch.Tensor):
-            twin: Any = value.detach().to(self._device or value.device, copy=True)
+            device = None if id(value) in self._unmoved else self._device
+            twin: Any = value.detach().to(device or value.device, copy=True)
             return twin.requires_grad_() if value.requires_grad else twin
         if isinstance(value, nn.utils.rnn.PackedSequence):  # Its batch sizes must stay on the CPU.
             sizes = value.batch_sizes

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+import re
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -34,12 +36,26 @@ def _captured(function: Any) -> dict[str, Any]:
     function = inspect.unwrap(function)
     if not isinstance(function, FunctionType):
         return {type(function).__name__: function}
+    names: dict[str, Any] = {}
+    functions = [function]
+    for reached in functions:  # Those of its own module that it calls reach things too.
+        for name, value in _named_by(reached).items():
+            names.setdefault(name, value)
+            if type(value) is FunctionType and value.__globals__ is function.__globals__ and value not in functions:
+                functions.append(value)
+    return names
+
+
+def _named_by(function: FunctionType) -> dict[str, Any]:
     codes, names = [function.__code__], dict[str, Any]()
     for code in codes:
         codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
         names.update({name: function.__globals__[name] for name in code.co_names if name in function.__globals__})
-    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-    return {**names, **defaults, **inspect.getclosurevars(function).nonlocals}
+    names.update({name: parameter.default for name, parameter in inspect.signature(function).parameters.items()})
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Not assigned yet.
+            names[name] = cell.cell_contents
+    return names
 
 
 def _by_name(function: Any, arguments: Arguments) -> dict[str, Any]:
@@ -74,10 +90,32 @@ def _main_method(model: Any) -> str:
     return kind.adapter.main or ("__call__" if not entries or (kind.is_module and "forward" in entries) else entries[0])
 
 
+def _target(model: Any, method: str) -> Any:
+    return getattr(model, "forward" if method == "__call__" and hasattr(model, "forward") else method, None)
+
+
+def modules_in(subject: Subject, arguments: Arguments) -> dict[str, Any]:
+    """Modules given as arguments, which run as the model's own do."""
+    if not any(isinstance(value, torch.nn.Module) for value in (*arguments[0], *arguments[1].values())):
+        return {}
+    named = _by_name(_target(*subject.calls[0]), arguments)
+    return {
+        name: value for name, value in named.items() if isinstance(value, torch.nn.Module) and Kind(type(value)).entries
+    }
+
+
+def lengths_in(model: Any, method: str, arguments: Arguments) -> list[Any]:
+    """The arguments named like sequence lengths. torch packs sequences only with those on the CPU."""
+    if len(arguments[0]) + len(arguments[1]) < 2:
+        return []
+    return [
+        value for name, value in _by_name(_target(model, method), arguments).items() if re.search("len(gth)?s?$", name)
+    ]
+
+
 def needs_arguments(model: Any, method: str) -> bool:
-    target = getattr(model, "forward" if method == "__call__" and hasattr(model, "forward") else method)
     try:
-        parameters = inspect.signature(target).parameters.values()
+        parameters = inspect.signature(_target(model, method)).parameters.values()
     except (TypeError, ValueError):
         return True
     required = any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)

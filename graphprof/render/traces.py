@@ -8,7 +8,7 @@ from typing import Any
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.errors import import_extra
-from graphprof.core.recording import NO_PARENT, Run
+from graphprof.core.recording import Run
 
 
 def _kept_runs(analysis: Analysis) -> list[Run]:
@@ -84,7 +84,7 @@ def export_spans(analysis: Analysis, tracer_provider: Any) -> int:
         for index, (path, parent) in enumerate(zip(run.path, run.parent, strict=True)):
             span = tracer.start_span(
                 recording.nodes[recording.paths[path].node].name,
-                outside if parent == NO_PARENT else trace.set_span_in_context(spans[parent], outside),
+                trace.set_span_in_context(spans[max(parent, 0)], outside) if index else outside,
                 attributes={
                     **attributes(path),
                     "graphprof.net_s": run.net_ns[index] / 1e9,

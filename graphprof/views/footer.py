@@ -29,7 +29,9 @@ def unknown_ops(totals: Totals) -> list[str]:
     if not totals.unknown_ops:
         return []
     names = ", ".join(totals.unknown_ops)
-    remedy = "" if all("outside torch" in name for name in totals.unknown_ops) else "; see graphprof.register_rule"
+    remedy = "; see graphprof.register_rule" if any("(outside" not in name for name in totals.unknown_ops) else ""
+    if "outside any call" in names:
+        remedy += "; name the method that you call in methods=[...]"
     return [f"Not counted: {names}. Compute is a lower bound{remedy}."]
 
 

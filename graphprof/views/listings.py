@@ -133,7 +133,7 @@ def calls(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listin
 def _single_calls(analysis: Analysis) -> Listing:
     recording = analysis.recording
     _need(bool(recording.timeline), "calls", "single calls come from the kept runs, and none was kept")
-    whole_ns = sum(run.end_ns[0] - run.start_ns[0] for run in recording.timeline) or 1
+    whole_ns = sum(run.duration_ns for run in recording.timeline) or 1
     records = []
     for number, run in enumerate(recording.timeline, 1):
         for span in sorted(range(len(run.path)), key=run.start_ns.__getitem__):

@@ -1,0 +1,142 @@
+"""Looking through one model's attributes for the models and weights that it holds."""
+
+from __future__ import annotations
+
+from itertools import islice
+from types import MethodType
+from typing import Any
+
+from numpy import ndarray
+
+from graphprof.capture.kinds import COLLECTIONS, Kind, class_attribute, state_of
+from graphprof.capture.torchstate import loaded_torch
+
+_PROBE = 2_000  # Items in a row without a model, after which an attribute counts as data.
+_MAX_NESTING = 32
+_MAX_HELPERS = 2  # How many objects that are no models may stand between a model and the next.
+
+
+class Contents:
+    __slots__ = ("aliases", "holds", "matrices", "model", "models", "seen")
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.models: list[tuple[str, Any]] = []
+        self.holds: list[tuple[str, Any]] = []  # The modules and parameters whose weights are the model's own.
+        self.aliases: list[tuple[Any, str, MethodType]] = []  # Other models' methods, kept in attributes.
+        self.matrices = False  # Whether it keeps NumPy matrices, and so probably computes outside torch.
+        self.seen = {id(model)}
+
+
+class Search:
+    def __init__(self, clock: Any) -> None:
+        self._clock = clock  # Callable, but recording it would never end.
+        self._kinds: dict[type, Kind] = {}
+        self.barren: dict[int, Any] = {}  # Holds the objects too, so that no id is used twice.
+        self._budget = 0
+        self._parameter = torch.nn.Parameter if (torch := loaded_torch()) else ()
+
+    def kind(self, thing: Any) -> Kind:
+        cls = type(thing)
+        return self._kinds.get(cls) or self._kinds.setdefault(cls, Kind(cls))
+
+    def is_model(self, thing: Any) -> bool:
+        kind = self.kind(thing)
+        return thing is not self._clock and bool(kind.entries_of(thing) or kind.adapter.wraps or kind.adapter.stages)
+
+    def contents(self, model: Any, skipped: Any) -> Contents:
+        found = Contents(model)
+        found.seen.add(id(skipped))
+        self._inside(found, model, self.kind(model), "", 0, 0)
+        return found
+
+    def follow(self, thing: Any, path: str) -> Any:
+        for step in path.split(".") if path else ():
+            kind = self.kind(thing)
+            modules = state_of(thing).get("_modules", {}) if kind.is_module else {}
+            members = _items(thing, 0, len(thing)) if kind.is_collection else kind.attributes(thing)
+            thing = {**dict(members), **modules}.get(step)
+        return thing
+
+    def _inside(self, found: Contents, thing: Any, kind: Kind, path: str, depth: int, helpers: int) -> None:
+        if kind.is_module:
+            found.holds.append((path, thing))
+        if kind.adapter.children:
+            members = list(kind.adapter.children(thing))
+        else:
+            members = kind.attributes(thing) + (_items(thing, 0, _PROBE) if kind.is_collection else [])
+            for label, child in list(thing._modules.items()) if kind.is_module else ():
+                if (child_kind := self.kind(child)).entries and child is not found.model:
+                    found.models.append((path + label, child))
+                elif child_kind.is_module:
+                    self._visit(found, child, path + label, depth, helpers)
+        for label, member in members:
+            if kind.is_module or not depth:
+                self._budget = _PROBE
+            self._visit(found, member, f"{path}{label}", depth, helpers)
+            if type(member) is MethodType and member.__self__ is not thing and label in state_of(thing):
+                found.aliases.append((thing, label, member))
+
+    def _visit(self, found: Contents, thing: Any, path: str, depth: int, helpers: int, crowd: bool = False) -> None:
+        """Inside a helper or a `crowd`, a method as common as `encode` or `__call__` does not make a model."""
+        if type(thing) is MethodType:
+            thing = thing.__self__
+        kind, in_module = self.kind(thing), self.kind(found.model).is_module
+        if kind.may_be_model and self.is_model(thing) and (kind.is_surely_model or not (helpers or crowd)):
+            # A layer may keep the network that it is part of in a list, so that torch does not register it.
+            owns_holder = in_module and kind.is_module and any(module is found.model for module in thing.modules())
+            if thing is not found.model and not owns_holder:
+                found.models.append((path, thing))
+        elif issubclass(kind.cls, self._parameter):
+            if not in_module:  # A module's own are in `_parameters`.
+                found.holds.append((path, thing))
+        elif kind.cls is ndarray:
+            found.matrices |= not in_module and thing.ndim > 1 and thing.dtype.kind == "f"
+        else:
+            is_helper = not (kind.is_module or kind.is_collection or kind.is_record)
+            if is_helper and (in_module or crowd or not kind.may_be_model or helpers >= _MAX_HELPERS):
+                return
+            if id(thing) in found.seen or id(thing) in self.barren or (depth >= _MAX_NESTING and not kind.is_module):
+                return
+            found.seen.add(id(thing))
+            before = len(found.models) + len(found.holds)
+            if kind.is_collection:
+                self._collection(found, thing, path, depth + 1, helpers)
+            else:
+                self._inside(found, thing, kind, f"{path}.", depth + 1, helpers + is_helper)
+            if not depth and not (in_module and kind.is_record) and before == len(found.models) + len(found.holds):
+                self.barren[id(thing)] = thing
+
+    def _collection(self, found: Contents, thing: Any, path: str, depth: int, helpers: int) -> None:
+        position, crowd = 0, _base(thing).__len__(thing) > _PROBE
+        while self._budget > 0 and (items := _items(thing, position, self._budget)):
+            position += len(items)
+            for label, item in items:
+                before = len(found.models)
+                self._budget -= 1
+                if type(item) not in (int, float, str):
+                    self._visit(found, item, f"{path}.{label}", depth, helpers, crowd)
+                if len(found.models) > before:
+                    self._budget = _PROBE
+                elif self._budget <= 0:
+                    return
+
+
+def _base(collection: Any) -> Any:
+    return next(base for base in COLLECTIONS if issubclass(type(collection), base))
+
+
+def _items(collection: Any, start: int, count: int) -> list[tuple[str, Any]]:
+    """Some labelled items, read through the built-in type so that no override runs."""
+    base = _base(collection)
+    items = list(islice(dict.items(collection) if base is dict else base.__iter__(collection), start, start + count))
+    if base is dict:
+        return [(_label(key, position), value) for position, (key, value) in enumerate(items, start)]
+    labels = class_attribute(type(collection), "_fields", ())[start:] or map(str, range(start, start + count))
+    return list(zip(labels, items, strict=False))
+
+
+def _label(key: Any, position: int) -> str:
+    if type(key) in (str, int):
+        return str(key)
+    return str(state_of(key).get("_name_", position))  # An enum member's name.
