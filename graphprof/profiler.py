@@ -103,9 +103,12 @@ class Profiler:
         # Stages go on first, so that a method which is both runs its stage inside its model's call.
         for is_model in (False, True):
             for index, found in enumerate(self._found.nodes[first:], first):
-                for holder, attribute, method in found.entries if (found.model is not None) == is_model else ():
+                for holder, attribute, method, is_relay in (
+                    found.entries if (found.model is not None) == is_model else ()
+                ):
                     site = Site(index, method, is_model, method == "forward")
-                    if undo := patching.patch(holder, attribute, partial(wrap, site)):
+                    needless = partial(self._recorder.is_inside, site) if is_relay else None
+                    if undo := patching.patch(holder, attribute, partial(wrap, site), needless):
                         self._undo.append(undo)
 
     @seldom_collected

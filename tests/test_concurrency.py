@@ -273,8 +273,13 @@ def test_a_task_that_outlives_its_parent(clock):
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
-def test_an_interrupt_may_land_anywhere():
-    model, armed = Spawning(lambda function: [function() for _ in range(5)]), []
+@pytest.mark.parametrize("layers", [False, True])
+def test_an_interrupt_may_land_anywhere(layers):
+    from torch import nn
+
+    net = nn.Sequential(nn.Identity(), nn.Sequential(nn.Identity(), nn.Identity()))
+    model, armed = Spawning(lambda function: [(net if layers else function)(0) for _ in range(5)]), []
+    model.net = net
 
     def interrupt(*_):
         if armed:

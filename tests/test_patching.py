@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -319,3 +320,20 @@ def test_a_layer_parametrized_after_attaching_can_be_copied():
         twin[0].bias.data += 1
         assert not torch.equal(twin[0](X), model[0](X))
     assert profiler.report().totals.calls == 1
+
+
+def test_a_layers_argument_can_still_be_passed_by_keyword():
+    class Caller(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.layer(input=x)
+
+    model = Caller()
+    with graphprof.Profiler(model) as profiler:
+        for width in (4, 4, 5):
+            with contextlib.suppress(RuntimeError):
+                model(x=torch.ones(width))
+    assert [profiler.report().graph.nodes["layer"][id] for id in ("calls", "errors")] == [3, 1]

@@ -20,6 +20,7 @@ class Adapter(NamedTuple):
     children: Children | None = None
     opaque: bool = False
     main: str | None = None  # The method that users call, where that is not the first entry.
+    relay: str | None = None  # An entry that the others call and finish with before they return.
     wraps: str | None = None  # The attribute holding the model that this object only stands in for.
 
 
@@ -44,6 +45,7 @@ def _estimators(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 _adapters: dict[type | tuple[str, str], Adapter] = {
+    ("modelkit", "AbstractModel"): Adapter(relay="predict_gen"),
     ("modelkit", "WrappedAsyncModel"): Adapter(wraps="async_model"),
     ("transformers", "Pipeline"): Adapter(stages=("preprocess", "forward", "postprocess")),
     ("transformers", "PreTrainedTokenizerBase"): Adapter(

@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     holder: Any
     attribute: str
     method: str
+    is_relay: bool = False
 
 
 class Found:
@@ -140,7 +141,7 @@ class Discovery:
         if id(model) in self._by_id:
             return self._by_id[id(model)]
         kind = self._search.kind(model)
-        entries = [Entry(model, method, method) for method in kind.entries_of(model)]
+        entries = [Entry(model, method, method, method == kind.adapter.relay) for method in kind.entries_of(model)]
         if kind.adapter.wraps:
             index = self._add(state_of(model)[kind.adapter.wraps], name, insist)
             self.nodes[index].entries += [entry._replace(method=f"wrapped {entry.method}") for entry in entries]

@@ -28,12 +28,13 @@ _SHALLOW, _FRAMES_PER_LEVEL = 32, 4
 class _Stack:
     """The wrappers on one attribute of one object, innermost first."""
 
-    __slots__ = ("base", "holder", "name", "own", "value", "wraps")
+    __slots__ = ("base", "holder", "name", "needless", "own", "value", "wraps")
 
     def __init__(self, holder: Any, name: str, own: Any, base: Any) -> None:
         self.holder, self.name, self.own, self.base = holder, name, own, base
         self.wraps: list[Wrap] = []
         self.value = own
+        self.needless: Callable[[], bool] | None = None  # Tells when a lone wrapper would only pass through.
 
     def rebuild(self) -> None:
         value = self.base
@@ -130,7 +131,7 @@ class _ClassPatch:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         stack = self.stacks.get(id(instance))
         if stack is not None and stack.own is _MISSING:
-            return stack.value
+            return stack.base if stack.needless and stack.needless() else stack.value
         if self.original is _MISSING:
             return getattr(super(self.cls, owner if instance is None else instance), self.name)
         bind = getattr(type(self.original), "__get__", None)
@@ -160,7 +161,7 @@ class _AttributePatch(_ClassPatch):
             raise AttributeError(self.name)
 
 
-def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
+def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any, needless: Callable[[], bool] | None) -> Undo:
     cls = type(holder)
     own = _MISSING if name == "__call__" else state_of(holder).get(name, _MISSING)
     descriptor = cls.__dict__.get(name)
@@ -180,6 +181,7 @@ def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
         if not descriptor.stacks:
             restore_class(cls, name, descriptor, descriptor.original)
 
+    stack.needless = None if stack.wraps else needless
     stack.wraps.append(wrap)
     stack.rebuild()
     descriptor.stacks[id(holder)] = stack
@@ -224,7 +226,7 @@ def _takes_instance_patch(cls: type) -> bool:
     return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in hooks)
 
 
-def patch(holder: Any, name: str, wrap: Wrap) -> Undo | None:
+def patch(holder: Any, name: str, wrap: Wrap, needless: Callable[[], bool] | None = None) -> Undo | None:
     """Replace `holder.name` by `wrap(holder.name)`. Gives None if the object does not offer that method."""
     try:
         base = object.__getattribute__(holder, name)
@@ -237,4 +239,4 @@ def patch(holder: Any, name: str, wrap: Wrap) -> Undo | None:
         return _patch_instance(holder, name, wrap, base)
     if not is_mutable_class(cls):
         raise TypeError(f"cannot patch {cls.__name__}.{name}, a built-in: call it inside profiler.section(name)")
-    return _patch_class(holder, name, wrap, base)
+    return _patch_class(holder, name, wrap, base, needless)

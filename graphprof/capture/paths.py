@@ -22,7 +22,7 @@ class Site:
 class Place:
     """A call path, with the model that is running there and those of its methods that are in progress."""
 
-    __slots__ = ("announces", "borrowed", "methods", "model", "path", "routes", "slot", "steps")
+    __slots__ = ("announces", "borrowed", "methods", "model", "path", "routes", "shortcuts", "slot", "steps", "way_in")
 
     def __init__(self, path: int, model: int, methods: tuple[str, ...], borrowed: bool = False) -> None:
         self.path, self.model, self.methods, self.borrowed = path, model, methods, borrowed
@@ -31,7 +31,19 @@ class Place:
         # it. So a torch layer leaves it out, unless it has been seen to start one.
         self.announces = True
         self.steps: dict[object, Place] = {}
-        self.routes: dict[Site, Place] = {}  # The steps that need nothing but two clock readings.
+        self.routes: dict[Site, Place] = {}  # The steps that need no decision.
+        self.shortcuts: dict[Site, Place] = {}  # Those of them that do not announce.
+        self.way_in: tuple[dict[Site, Place], Site] | None = None
+
+    def add_route(self, site: Site, place: Place) -> None:
+        self.routes[site] = place
+        if not place.announces:
+            self.shortcuts[site], place.way_in = place, (self.shortcuts, site)
+
+    def announce(self) -> None:
+        self.announces = True
+        if self.way_in is not None:
+            self.way_in[0].pop(self.way_in[1], None)
 
     def continues(self, site: Site) -> bool:
         """Another method of the running model is the same call; one already in progress is recursion."""

@@ -59,6 +59,13 @@ class Recorder:
         lane = frame[1]
         return lane.top if lane.anchor is frame and lane.thread == threading.get_ident() else frame
 
+    def is_inside(self, site: Site) -> bool:
+        """Whether entering through `site` now would only go on with a call that is running."""
+        frame = self.frame.get()
+        if frame is not frame[1].top:
+            frame = self.innermost()
+        return frame[0].continues(site) and (frame is frame[1].top or frame[1].is_open(frame))
+
     def prepare(
         self,
         site: Site,
@@ -108,7 +115,7 @@ class Recorder:
         if nests and not place.borrowed:
             lane = host
             if not self.shapes:
-                caller[0].routes[site] = place
+                caller[0].add_route(site, place)
         elif host is _Nowhere:
             events = self.events()
             if events is not None and events.capturing():
@@ -116,7 +123,7 @@ class Recorder:
             run = (stream and stream.run) or Run(self.books, self.clock, events)
             return self._note_root(TimedPiece(self, before, caller, place, Lane(run, None, current_track(self))))
         else:
-            caller[0].announces = True
+            caller[0].announce()
             if host.run.ended and not host.run.open:  # A worker that an earlier run started outlives a reset.
                 host.run.books = self.books
             lane = Lane(host.run, caller, track or current_track(self))

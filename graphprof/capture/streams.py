@@ -131,6 +131,7 @@ def finish(recorder: Recorder, site: Site, piece: Piece, result: Any) -> Any:
     if type(result) not in LAZY or piece.place is None or not _is_fresh(result):
         piece.close(RETURNED, result)
         return result
+    piece.place.announce()  # Which also keeps it off the shortest path, where results go unseen.
     call = Call(recorder, site, (), None)
     call.shapes = recorder.table.keys[piece.place.path][2]
     piece.close(PARTIAL, None, call)

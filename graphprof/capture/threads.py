@@ -46,7 +46,7 @@ def _carried(function: Function, pool: Any = None) -> Function:
     job = Job(0, id(pool), workers, {})
     for recorder in recorders:
         if type((frame := recorder.innermost())[1]) is Lane:
-            frame[0].announces = True
+            frame[0].announce()
             job.origins[recorder] = recorder.clock(), recorder.frame.get(), frame
 
     def carried(*args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from graphprof.capture.kinds import is_method
@@ -17,6 +17,8 @@ from graphprof.capture.streams import LAZY, Call, Function, async_generator_of, 
 from graphprof.capture.torchstate import compiling_test
 
 _KIND_FLAGS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_USUAL_NAMES = {"input", "inputs", "x", "hidden_states", "features", "tokens"}  # None is a name in `layer`.
 
 
 class Wrapping:
@@ -61,6 +63,8 @@ def disguise(wrapper: Any, function: Any) -> Any:
 class _SlowPath:
     """What the plain wrapper needs only now and then, behind one closure variable."""
 
+    general: Any
+
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.prepare, self.finish, self.outcome_of = recorder.prepare, functools.partial(finish, recorder), outcome_of
@@ -77,7 +81,7 @@ def _plain_maker(recorder: Recorder) -> Any:
     current, variable, slow = recorder.frame.get, recorder.frame, _SlowPath(recorder)
     compiling, thread_id, lazy, full = compiling_test(), threading.get_ident, LAZY, WINDOW_SIZE
 
-    def make(site: Site, function: Function, model: Any) -> Function:
+    def make_general(site: Site, function: Function, model: Any) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # The hot path: every operation here is paid on each call. See `disguise` before using a global.
             if compiling() or (model is not None and args[0] is not model):
@@ -119,7 +123,55 @@ def _plain_maker(recorder: Recorder) -> Any:
 
         return wrapper
 
+    slow.general = make_general
+
+    def make(site: Site, function: Function, model: Any) -> Function:
+        name = _only_parameter(function) if site.is_layer and model is not None else None
+        if name is None:
+            return make_general(site, function, model)
+
+        def layer(self: Any, argument: Any) -> Any:
+            # The same hot path for `forward(self, x)`, which most calls are, at four fifths of the cost.
+            if compiling():
+                return function(self, argument)
+            lane = (anchor := current())[1]
+            if (
+                lane.anchor is not anchor
+                or lane.thread != thread_id()
+                or self is not model
+                or (place := (caller := lane.top)[0].shortcuts.get(site)) is None
+                or len(log := lane.log) > full
+            ):
+                return slow.general(site, function, model)(self, argument)
+            try:
+                lane.top = (place, lane, start := (clock := lane.clock)(), caller)
+                result = function(self, argument)
+                log += (place.slot, start, clock())
+                lane.top = caller
+                return result
+            except BaseException as error:
+                if lane.top is not caller:
+                    slow.adopt(anchor, lane.top, None).close(slow.outcome_of(error))
+                raise
+
+        layer.__code__ = _renamed(layer.__code__, name)
+        return layer
+
     return make
+
+
+def _only_parameter(function: Any) -> str | None:
+    """The name of the parameter after `self`, if that is the whole signature."""
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_argcount != 2 or code.co_kwonlyargcount or code.co_flags & _VARIADIC:
+        return None
+    return None if function.__defaults__ or code.co_varnames[1] not in _USUAL_NAMES else code.co_varnames[1]
+
+
+@functools.cache
+def _renamed(code: CodeType, name: str) -> CodeType:
+    """So that the argument can still be passed by keyword."""
+    return code.replace(co_varnames=("self", name, *code.co_varnames[2:]))
 
 
 def _coroutine(recorder: Recorder, site: Site, function: Function, model: Any) -> Function:
@@ -140,11 +192,9 @@ def _coroutine(recorder: Recorder, site: Site, function: Function, model: Any) -
 def _generator(recorder: Recorder, site: Site, function: Function, model: Any) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         generator = function(*args, **kwargs) if kwargs else function(*args)
-        frame = recorder.innermost()
-        inside = frame[0].continues(site) and (frame is frame[1].top or frame[1].is_open(frame))
-        if not inside and (model is None or args[0] is model):
+        if (model is None or args[0] is model) and not recorder.is_inside(site):
             generator = drive(Call(recorder, site, args[model is not None :], kwargs), generator)
-        del args, kwargs, frame
+        del args, kwargs
         return (yield from generator)
 
     return wrapper
