@@ -286,16 +286,19 @@ def test_an_interrupt_may_land_anywhere(layers):
             armed.clear()
             raise KeyboardInterrupt
 
+    def serve_for(seconds):
+        armed.append(True)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        while armed:
+            model.predict()
+
     previous = signal.signal(signal.SIGALRM, interrupt)
     gc.disable()  # An interrupt inside some other test's finalizer would only be printed.
     try:
         with graphprof.Profiler(model) as profiler:
             for attempt in range(1500):
                 with contextlib.suppress(KeyboardInterrupt):
-                    armed.append(True)
-                    signal.setitimer(signal.ITIMER_REAL, 1e-5 + attempt % 97 * 1e-6)
-                    while armed:
-                        model.predict()
+                    serve_for(1e-5 + attempt % 97 * 1e-6)
             before = profiler.report()
             model.predict()
     finally:

@@ -241,7 +241,7 @@ class Backend:
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_compiled_modules_are_leaves_and_are_not_recompiled(in_place):
-    backend, body = Backend(), small()
+    backend, body = Backend(), Functional()
     if in_place:
         body.compile(backend=backend, fullgraph=True)
     model = nn.Sequential(body if in_place else torch.compile(body, backend=backend, fullgraph=True), nn.Linear(2, 2))
@@ -272,7 +272,10 @@ class Functional(nn.Module):
     [
         lambda model: torch.compile(model, backend="eager", fullgraph=True),
         lambda model: torch.export.export(model, (X,)).module(),
-        lambda model: torch.export.export(model, (X,), strict=True).module(),
+        pytest.param(
+            lambda model: torch.export.export(model, (X,), strict=True).module(),
+            marks=pytest.mark.xfail(torch.__version__ < "2.10", reason="torch 2.9 loses track of the parameters"),
+        ),
         torch.jit.script,
         torch.fx.symbolic_trace,
     ],
