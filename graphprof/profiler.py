@@ -15,12 +15,12 @@ from graphprof.capture.adapters import names_of
 from graphprof.capture.describe import configuration, describe_nodes, first_weights
 from graphprof.capture.devices import DeviceChoice
 from graphprof.capture.discovery import Found, discover
-from graphprof.capture.paths import Site
+from graphprof.capture.paths import Site, used_paths
 from graphprof.capture.recorder import Recorder
 from graphprof.capture.wrappers import Section, Wrapping
 from graphprof.core.collector import seldom_collected
-from graphprof.core.errors import check_choice, check_count
-from graphprof.core.recording import NO_PARENT, Metering, Path, Recording, Timing
+from graphprof.core.errors import check_count
+from graphprof.core.recording import NO_PARENT, Recording
 from graphprof.report import Report
 
 if TYPE_CHECKING:
@@ -64,7 +64,8 @@ class Profiler:
         clock: Callable[[], int] | None = None,
     ) -> None:
         check_count("keep_runs", keep_runs, 0)
-        check_choice("flops_per_mac", str(flops_per_mac) if type(flops_per_mac) is int else flops_per_mac, "12")
+        if type(flops_per_mac) is not int or flops_per_mac not in (1, 2):
+            raise ValueError(f"flops_per_mac must be 1 or 2, not {flops_per_mac!r}")
         if not isinstance(values, bool):
             check_count("values", values, 1)
         if optimizer is not None and not hasattr(optimizer, "param_groups"):
@@ -220,22 +221,7 @@ class Profiler:
             keys, meterings = self._recorder.table.keys[:], dict(meter.meterings) if meter else {}
         recording = self._described or self._describe()
 
-        untimed, unmetered = Timing(), Metering()
-        timings += [untimed] * (len(keys) - len(timings))
-        used = [timing != untimed or index in meterings for index, timing in enumerate(timings)]
-        for run in timeline if not all(used) else ():
-            for index in run.path:
-                used[index] = True
-        for index in reversed(range(len(keys))):
-            if used[index] and keys[index][0] != NO_PARENT:
-                used[keys[index][0]] = True
-        moved, paths = {NO_PARENT: NO_PARENT}, list[Path]()
-        for index, (parent, node, shapes) in enumerate(keys):
-            if used[index]:
-                moved[index] = len(paths)
-                paths.append(Path(moved[parent], node, shapes, timings[index], meterings.get(index, unmetered)))
-        if len(paths) < len(keys):
-            timeline = tuple(run._replace(path=tuple(map(moved.__getitem__, run.path))) for run in timeline)
+        paths, timeline = used_paths(keys, timings, meterings, timeline)
 
         counted = meter is None or meter.saw_tensors or any(metering.ops for metering in meterings.values())
         if meterings and not counted and not any(node.mode for node in recording.nodes):
@@ -245,7 +231,7 @@ class Profiler:
         runs = sum(path.timing.calls for path in roots)
         return Report(
             recording._replace(
-                paths=tuple(paths),
+                paths=paths,
                 runs=runs,
                 metered_runs=sum(path.metering.calls for path in roots),
                 weights=meter.weights if meter else None,
@@ -272,8 +258,7 @@ class Profiler:
 
 
 def _release(recorder: Recorder, undo: list[patching.Undo]) -> None:
-    recorder.active = False
-    recorder.events = lambda: None  # The device choice holds weights.
+    recorder.stop()
     with patching.lock:
         while undo:
             undo.pop()()

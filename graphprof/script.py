@@ -6,7 +6,7 @@ import functools
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,11 +17,10 @@ import torch
 
 from graphprof.capture.kinds import Kind
 from graphprof.capture.patching import Undo, patch_every_instance
+from graphprof.capture.streams import Function
 from graphprof.capture.wrappers import disguise
 from graphprof.profiler import Profiler
 from graphprof.report import Report
-
-Function = Callable[..., Any]
 
 
 class _Catcher:

@@ -2,8 +2,10 @@ import asyncio
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -277,3 +279,15 @@ def test_sequence_lengths_stay_on_the_cpu():
 
     report = graphprof.summary(Packing(2, 5, device="meta"), (torch.ones(3, 2, 2), torch.tensor([3, 1])))
     assert report.totals.macs == 4 * (2 * 5 + 5 * 5)
+
+
+def test_nothing_waits_for_the_collector_to_let_go_of_the_model():
+    gc.disable()
+    try:
+        model = nn.Sequential(nn.Linear(2, 2))
+        alive = weakref.ref(model[0])
+        report = graphprof.profile(model, repeats=2)
+        del model
+        assert (alive(), report.totals.params) == (None, 6)
+    finally:
+        gc.enable()

@@ -238,7 +238,7 @@ class NoEntry:
         (Model(None), {"methods": ["answer"]}, "unknown method 'answer'"),
         (Model(None), {"dependencies": {"x": 3}}, "dependency 'x'"),
         (Model(None), {"dependencies": [1]}, "must map names"),
-        (Model(None), {"flops_per_mac": 3}, "1, 2"),
+        (Model(None), {"flops_per_mac": 3}, "1 or 2"),
         (Model(None), {"keep_runs": -1}, "keep_runs"),
         (Model(None), {"device": "tpu"}, "'cuda'"),
         (Model(None), {"clock": lambda: 0.5}, "nanoseconds"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphprof.core.recording import NO_PARENT
+from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing
 
 FLAG_BITS = 4
 OTHER_SHAPES = "other shapes"
@@ -94,3 +94,26 @@ class PathTable:
         place = Place(self._index[key], model, methods)
         place.announces = not site.is_layer
         return caller.steps.setdefault((site, key[2]) if shapes else site, place)
+
+
+def used_paths(
+    keys: list[tuple[int, int, str]], timings: list[Timing], meterings: dict[int, Metering], timeline: tuple[Run, ...]
+) -> tuple[tuple[Path, ...], tuple[Run, ...]]:
+    """The paths that have figures, renumbered. The table also holds those of runs that were reset or are in flight."""
+    untimed, unmetered = Timing(), Metering()
+    timings = timings + [untimed] * (len(keys) - len(timings))
+    used = [timing != untimed or index in meterings for index, timing in enumerate(timings)]
+    for run in timeline if not all(used) else ():
+        for index in run.path:
+            used[index] = True
+    for index in reversed(range(len(keys))):
+        if used[index] and keys[index][0] != NO_PARENT:
+            used[keys[index][0]] = True
+    moved, paths = {NO_PARENT: NO_PARENT}, list[Path]()
+    for index, (parent, node, shapes) in enumerate(keys):
+        if used[index]:
+            moved[index] = len(paths)
+            paths.append(Path(moved[parent], node, shapes, timings[index], meterings.get(index, unmetered)))
+    if len(paths) < len(keys):
+        timeline = tuple(run._replace(path=tuple(map(moved.__getitem__, run.path))) for run in timeline)
+    return tuple(paths), timeline

@@ -53,6 +53,11 @@ class Recorder:
         self.books = Ledger(self.table, self.keep_runs)
         self._waiting: set[Run] = set()  # Paused generators' runs, and ended ones with tasks still going.
 
+    def stop(self) -> None:
+        """Record no new call, and let go of all that leads to the model."""
+        self.active, self.events, self._root = False, lambda: None, None
+        self.on_fork.clear()
+
     def innermost(self) -> Frame:
         """The call that this code runs in. Only on a lane's own thread can that be deeper than the context's."""
         frame = self.frame.get()
@@ -62,9 +67,10 @@ class Recorder:
     def is_inside(self, site: Site) -> bool:
         """Whether entering through `site` now would only go on with a call that is running."""
         frame = self.frame.get()
-        if frame is not frame[1].top:
-            frame = self.innermost()
-        return frame[0].continues(site) and (frame is frame[1].top or frame[1].is_open(frame))
+        if frame is frame[1].top:
+            return frame[0].continues(site)
+        frame = self.innermost()
+        return frame[0].continues(site) and frame[1].is_open(frame)
 
     def prepare(
         self,
@@ -80,8 +86,8 @@ class Recorder:
             return UNRECORDED
         before = self.frame.get()
         caller = caller or before
-        if self._root is not None and caller[1].anchor is not caller:
-            caller = self._fostered(caller)
+        if (root := self._root) is not None and caller[1].anchor is not caller:
+            caller = _fostered(caller, root)
         host = caller[1]
         metered = type(host) is not Lane and host is not _Nowhere
         if metered and not (host.session.active or host.session.still_active()):
@@ -133,12 +139,6 @@ class Recorder:
         if self.exclusive and piece.caller[0] is self.table.top:
             self._root = piece
         return piece
-
-    def _fostered(self, caller: Frame) -> Frame:
-        """Work that reaches a long-lived worker through a queue can only be the running root call's."""
-        root = self._root.frame
-        orphaned = caller[1] is _Nowhere or not caller[1].is_open(caller)
-        return root if orphaned and root is not None and root[1].is_open(root) else caller
 
     @staticmethod
     def _cannot_time(args: Any, is_root: bool) -> bool:
@@ -195,6 +195,13 @@ class Recorder:
         self.frame.set(self.idle)
         for callback in self.on_fork:
             callback()
+
+
+def _fostered(caller: Frame, root: FramedPiece) -> Frame:
+    """Work that reaches a long-lived worker through a queue can only be the running root call's."""
+    frame = root.frame
+    orphaned = caller[1] is _Nowhere or not caller[1].is_open(caller)
+    return frame if orphaned and frame is not None and frame[1].is_open(frame) else caller
 
 
 def _after_fork() -> None:

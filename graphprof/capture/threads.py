@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -15,8 +15,8 @@ from typing import Any
 from graphprof.capture.lanes import Job, Lane, serials, this_thread
 from graphprof.capture.patching import Undo, lock, patch_every_instance
 from graphprof.capture.recorder import Recorder, sessions
+from graphprof.capture.streams import Function
 
-Function = Callable[..., Any]
 State = list[tuple[ContextVar[Any], Any]]
 recorders: list[Recorder] = []
 _undo: list[Undo] = []

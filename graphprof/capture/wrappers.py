@@ -63,8 +63,6 @@ def disguise(wrapper: Any, function: Any) -> Any:
 class _SlowPath:
     """What the plain wrapper needs only now and then, behind one closure variable."""
 
-    general: Any
-
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.prepare, self.finish, self.outcome_of = recorder.prepare, functools.partial(finish, recorder), outcome_of
@@ -123,8 +121,6 @@ def _plain_maker(recorder: Recorder) -> Any:
 
         return wrapper
 
-    slow.general = make_general
-
     def make(site: Site, function: Function, model: Any) -> Function:
         name = _only_parameter(function) if site.is_layer and model is not None else None
         if name is None:
@@ -142,7 +138,7 @@ def _plain_maker(recorder: Recorder) -> Any:
                 or (place := (caller := lane.top)[0].shortcuts.get(site)) is None
                 or len(log := lane.log) > full
             ):
-                return slow.general(site, function, model)(self, argument)
+                return make_general(site, function, model)(self, argument)
             try:
                 lane.top = (place, lane, start := (clock := lane.clock)(), caller)
                 result = function(self, argument)

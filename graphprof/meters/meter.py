@@ -113,7 +113,7 @@ class Session:
                 self._use(arg, piece)
             elif type(arg) is list:
                 for item in arg:
-                    if isinstance(item, Parameter):
+                    if type(item) is Parameter:
                         self._use(item, piece)
             elif id(arg) in self._usage:  # A parameter of some other class.
                 self._usage[id(arg)] = True

@@ -22,7 +22,8 @@ def _set_training(module: nn.Module, training: bool) -> None:
 
 
 def _has_values(tensor: Any) -> bool:
-    return tensor is not None and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
+    real = type(tensor) is torch.Tensor or (tensor is not None and not nn.parameter.is_lazy(tensor))
+    return real and not tensor.is_meta
 
 
 class _Snapshot:
@@ -34,7 +35,7 @@ class _Snapshot:
         self.module, self.cls, self.state = module, type(module), module.__dict__.copy()
         self.training = getattr(module, "training", None)  # A frozen TorchScript module has no flag.
         self.buffers: dict[str, Any] = dict(module._buffers.items())
-        tensors = list(self.buffers.values())
+        tensors = [*self.buffers.values()]
         if self.state.get("max_norm") is not None:  # Such an embedding rescales its weight as it is read.
             tensors.append(module.weight)
         self.values = [(tensor, alias := tensor.data, alias.clone()) for tensor in tensors if _has_values(tensor)]
@@ -45,6 +46,8 @@ class _Snapshot:
         Other attributes stay as the run left them, since they may describe changes that it made to parameters.
         """
         module, state = self.module, self.module.__dict__
+        if self.training is not None:
+            _set_training(module, self.training)
         changed = any([_restore(*saved) for saved in self.values]) or _differ(self.buffers, module._buffers)  # noqa: C419
         if (changed or _differ(self.state, state)) and type(module) is self.cls:  # A lazy module cannot go back.
             for name in state.keys() - self.state.keys():
@@ -54,8 +57,6 @@ class _Snapshot:
                 del module._buffers[name]
             for name, tensor in self.buffers.items():
                 module._buffers[name] = tensor
-        if self.training is not None:
-            _set_training(module, self.training)
 
 
 def _differ(before: dict[str, Any], after: Any) -> bool:
