@@ -197,7 +197,7 @@ def parallel(clock):
 def test_the_diagram_marks_the_critical_path_and_keeps_to_the_budget(parallel):
     lines = str(parallel.diagram()).splitlines()
     assert [line.strip() for line in lines if "|" in line] == ["n0 ==>|1| n1", "n0 -->|1| n2", "n2 -->|1| n3"]
-    assert str(parallel.diagram(max_rows=3)).count("<br>") == 3
+    assert str(parallel.diagram(max_rows=3)).count("<br>net") == 3
 
 
 def test_chromium_reads_the_trace(browser, parallel, tmp_path):

@@ -23,7 +23,8 @@ def _mermaid_text(text: str) -> str:
 def mermaid(picture: Picture) -> str:
     lines = ["flowchart LR", f"  %% {picture.legend}"]
     for index, box in enumerate(picture.boxes):
-        lines.append(f'  n{index}["{_mermaid_text(box.label)}<br>{_mermaid_text(box.figures)}"]')
+        figures = box.figures.replace(", ", "<br>")  # Mermaid would wrap it between a number and its unit.
+        lines.append(f'  n{index}["{_mermaid_text(box.label)}<br>{figures}"]')
     for source, target, calls, marked in picture.arrows:
         lines.append(f"  n{source} {'==>' if marked else '-->' if calls else '-.->'}|{calls}| n{target}")
     lines += [f"  style n{i} fill:{box.fill},stroke:{_LINE},color:{_INK}" for i, box in enumerate(picture.boxes)]

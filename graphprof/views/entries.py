@@ -98,9 +98,10 @@ def shorten_labels(entries: list[Entry]) -> None:
 def weigh(analysis: Analysis, entries: list[Entry]) -> None:
     paths, whole = analysis.recording.paths, analysis.whole
     params_below = analysis.holdings.params_below
-    per_ns, per_flop = 1 / (analysis.root_ns or 1), 1 / (whole.flops or 1)
-    # Where there is time or compute to show, parameters count for less.
-    per_param = (0.05 if analysis.timed else 0.5) / (whole.size.params or 1)
+    # Time counts most where it was measured, then compute, then parameters.
+    discount = 0.25 if analysis.timed else 1.0
+    per_ns, per_flop = 1 / (analysis.root_ns or 1), discount / (whole.flops or 1)
+    per_param = 0.5 * discount**2 / (whole.size.params or 1)
     for entry in entries:
         ns = flops = 0
         for path in entry.paths:
