@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import json
 import os
 import pkgutil
@@ -255,6 +256,8 @@ def compare(files: tuple[str, ...], by: str, metric: str | None, threshold: floa
 
 def main() -> None:
     state: dict[str, bool] = {}
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may be beyond the locale's encoding.
     try:
         status = commands.main(prog_name="graphprof", standalone_mode=False, obj=state)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -148,3 +148,9 @@ def test_a_users_error_is_one_line(run, arguments, message):
     done = run(*arguments.split())
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+def test_a_name_beyond_the_locales_encoding_is_escaped(run, tmp_path, monkeypatch):
+    timed(**{"caf\xe9": 1}).save(tmp_path / "accent.json")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "caf\\xe9" in run("show", "accent.json").stdout

@@ -52,6 +52,7 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
         (lambda text: "[1]", "not a graphprof report"),
         (lambda text: text.replace('"version":1', '"version":2'), "newer"),
         (lambda text: "[" * 500_000, "nested too deeply"),
+        (lambda text: text.replace('"trainable"', '"Trainable"'), "kind is 'Trainable'"),
         (lambda text: text.replace('"node":1', '"node":99'), "missing node"),
         (lambda text: text.replace('"calls":3', '"calls":"3"'), "paths: timing: calls: expected int"),
     ],

@@ -135,6 +135,7 @@ def _check_references(recording: Recording) -> None:
     require(recording.flops_per_mac in (1, 2), "flops_per_mac is neither 1 nor 2")
     for weight in recording.weights or ():
         require(0 < len(weight.names) == len(weight.nodes), "a weight's names do not match its nodes")
+        require(weight.kind in ("trainable", "frozen", "buffer"), f"a weight's kind is {weight.kind!r:.40}")
         require(within(weight.nodes, nodes), "a weight refers to a missing node")
     for run in recording.timeline:
         require({len(column) for column in run[3:]} == {len(run.path) or 1}, "a run's columns differ in length")
