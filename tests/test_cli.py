@@ -151,6 +151,6 @@ def test_a_users_error_is_one_line(run, arguments, message):
 
 
 def test_a_name_beyond_the_locales_encoding_is_escaped(run, tmp_path, monkeypatch):
-    timed(**{"caf\xe9": 1}).save(tmp_path / "accent.json")
+    timed(café=1).save(tmp_path / "accent.json")
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     assert "caf\\xe9" in run("show", "accent.json").stdout

@@ -68,7 +68,7 @@ def totals_of(analysis: Analysis) -> Totals:
         per_path_params=sum(w.elements * n for w, n in zip(parameters, uses, strict=True)) if weighed else None,
         tied=tuple(weight.names for weight, count in zip(parameters, uses, strict=True) if count > 1),
         unused=tuple(weight.names[0] for weight in unused),
-        unused_params=sum(weight.elements for weight in unused) if analysis.metered else None,
+        unused_params=sum(weight.elements for weight in unused) if weighed else None,
         optimizer_bytes=recording.optimizer_bytes,
         allocator_peak_bytes=recording.allocator_peak_bytes,
     )
