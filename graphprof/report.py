@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from graphprof.core import storage, tvm
-from graphprof.core.analysis import Analysis, Cost, Share
+from graphprof.core.analysis import Analysis
 from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.core.files import FilePath, read_file, write_file
@@ -83,8 +83,7 @@ class Report:
         graph.add_nodes_from((name, read_all(analysis.share(node))) for node, name in enumerate(names))
         for source, targets in enumerate(analysis.dag.children):
             for target in targets:
-                paths = analysis.call_edges.get((source, target), [])
-                share = Share(analysis, [target], paths, Cost(), [path for path in paths if analysis.outermost[path]])
+                share = analysis.share(target, analysis.call_edges.get((source, target), []))
                 graph.add_edge(
                     names[source], names[target], **{id: METRICS[id].read(share) for id in ("calls", "total_s")}
                 )

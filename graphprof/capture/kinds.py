@@ -26,7 +26,8 @@ _MODULE_STATE = frozenset(
 )
 # These modules only hold a quantized layer's weights, though they define `forward`.
 _PACKED_WEIGHTS = {"LinearPackedParams", "EmbeddingPackedParams"}
-_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_FUNCTION_HOMES = ("builtins", "functools", "asgiref")
 
 
 def class_attribute(cls: type, name: str, default: Any = None) -> Any:
@@ -126,8 +127,8 @@ class Kind:
             (name, value)
             for name, value in state_of(thing).copy().items()
             if name not in skipped
-            and type(value) not in _SCALARS
-            and not (type(value) is tuple and len(value) < 8 and _SCALARS.issuperset(map(type, value)))
+            and type(value) not in SCALARS
+            and not (type(value) is tuple and len(value) < 8 and SCALARS.issuperset(map(type, value)))
         ]
         for name, slot in self.slots.items():
             try:
@@ -138,4 +139,3 @@ class Kind:
 
 
 # A callable object under an entry's name is a sub-model, as in `self.transform = Normalize()`.
-_FUNCTION_HOMES = ("builtins", "functools", "asgiref")

@@ -10,7 +10,7 @@ from operator import iadd
 
 import numpy as np
 
-from graphprof.capture.lanes import FAILED, LANE_SIZE, PARTIAL, RECORD, RESUMED, Window
+from graphprof.capture.lanes import FAILED, PARTIAL, RECORD, RESUMED, Window
 from graphprof.capture.paths import PathTable
 from graphprof.capture.spans import Ints, Spans
 from graphprof.core.durations import BUCKETS, GROWTH, Durations
@@ -40,7 +40,7 @@ class Ledger:
 
     def submit(self, window: Window) -> None:
         """The recorder's lock must be held."""
-        size = len(window.log) + LANE_SIZE * len(window.lanes)
+        size = window.size()
         if window.whole and len(window.lanes) == 1 and not window.parts and window.run.events is None:
             # The usual run needs nothing but its records, so its objects need not wait for the fold.
             self._sequential.append(window.log)

@@ -10,12 +10,11 @@ from typing import Any
 
 from numpy import ndarray
 
-from graphprof.capture.kinds import state_of
+from graphprof.capture.kinds import SCALARS, state_of
 
 _SHOWN_ITEMS = 4
 _SHOWN_DEPTH = 2
 _MAX_DEPTH = 16
-_SCALARS = (int, float, bool, str, bytes, type(None))
 
 
 def _is_array(value: Any) -> bool:
@@ -70,4 +69,4 @@ def arrays_in(value: Any, depth: int = 0) -> list[Any]:
     if _is_array(value):
         return [value]
     items = members(value) if depth < _MAX_DEPTH else None
-    return [a for item in items or () if type(item) not in _SCALARS for a in arrays_in(item, depth + 1)]
+    return [a for item in items or () if type(item) not in SCALARS for a in arrays_in(item, depth + 1)]

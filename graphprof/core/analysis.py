@@ -57,13 +57,17 @@ class Analysis:
                 macs += op.macs * scale
                 other += op.other_flops * scale
             self.own.append(Cost(timing.net_ns, timing.critical_ns, macs, self.flops(macs, other)))
-        self.macs_below = [cost.macs for cost in self.own]
-        self.flops_below = [cost.flops for cost in self.own]
+        self.macs_below = self.sum_below(cost.macs for cost in self.own)
+        self.flops_below = self.sum_below(cost.flops for cost in self.own)
+        self.root_ns = sum(paths[index].timing.total_ns for index in self.root_paths)
+
+    def sum_below(self, amounts: Iterable[int]) -> list[int]:
+        """For each path, its own amount plus those of all the paths it leads to."""
+        sums, paths = list(amounts), self.recording.paths
         for index in reversed(range(len(paths))):
             if (parent := paths[index].parent) != NO_PARENT:
-                self.macs_below[parent] += self.macs_below[index]
-                self.flops_below[parent] += self.flops_below[index]
-        self.root_ns = sum(paths[index].timing.total_ns for index in self.root_paths)
+                sums[parent] += sums[index]
+        return sums
 
     def flops(self, macs: int, other_flops: int) -> int:
         return self.recording.flops_per_mac * macs + other_flops
@@ -133,8 +137,10 @@ class Analysis:
         share.size = self.holdings.below(tops)
         return share
 
-    def share(self, node: int) -> Share:
-        paths = self.paths_of[node]
+    def share(self, node: int, paths: Sequence[int] | None = None) -> Share:
+        """The node's calls on `paths`, by default on all of its paths."""
+        if paths is None:
+            paths = self.paths_of[node]
         net = add_costs([Cost(params=self.holdings.owned_params[node]), *(self.own[index] for index in paths)])
         return Share(self, [node], paths, net, [index for index in paths if self.outermost[index]])
 

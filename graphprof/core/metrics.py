@@ -9,13 +9,12 @@ from graphprof.core.analysis import Share
 
 
 class Metric(NamedTuple):
-    """`unit` is s, %, count, amount, B, /s, FLOP/s, shape or text. An `additive` column sums over rows."""
+    """`unit` is s, %, count, amount, B, /s, FLOP/s, shape or text."""
 
     id: str
     header: str
     unit: str
     group: str
-    additive: bool
     formula: Callable[[Share], Any]
 
     def read(self, share: Share) -> Any:
@@ -80,58 +79,44 @@ def _slowest_rank(s: Share) -> tuple[int | None, float | None]:
 
 
 _DEFINITIONS = [
-    Metric("calls", "Calls", "count", "description", False, _calls),
-    Metric("errors", "Errors", "count", "time", False, lambda s: sum(t.errors for t in s.timings)),
-    Metric("total_s", "Total", "s", "time", False, lambda s: s.total_ns / 1e9),
-    Metric("net_s", "Net", "s", "time", True, lambda s: s.net.ns / 1e9),
-    Metric("total_pct", "Total %", "%", "time", False, lambda s: _ratio(s.total_ns, s.analysis.root_ns)),
-    Metric("net_pct", "Net %", "%", "time", True, lambda s: _ratio(s.net.ns, s.analysis.root_ns)),
-    Metric(
-        "critical_pct", "Critical %", "%", "time", True, lambda s: _ratio(s.net.critical_ns, s.analysis.root_ns)
-    ),
-    Metric("mean_s", "Mean", "s", "time", False, lambda s: _seconds(s.durations.mean_ns)),
-    Metric("std_s", "SD", "s", "time", False, lambda s: _seconds(s.durations.std_ns)),
-    Metric("p50_s", "Median", "s", "time", False, lambda s: _seconds(s.durations.percentile(50))),
-    Metric("p95_s", "p95", "s", "time", False, lambda s: _seconds(s.durations.percentile(95))),
-    Metric("p99_s", "p99", "s", "time", False, lambda s: _seconds(s.durations.percentile(99))),
-    Metric("iqr_s", "IQR", "s", "time", False, lambda s: _seconds(s.durations.iqr_ns)),
-    Metric("first_item_s", "First item", "s", "time", False, _first_item),
-    Metric(
-        "throughput", "Throughput", "/s", "time", False,
-        lambda s: _ratio(s.durations.samples, s.durations.sum_ns, 1e9),
-    ),
-    Metric("slowest_rank", "Slowest rank", "count", "time", False, lambda s: _slowest_rank(s)[0]),
-    Metric("slowest_rank_s", "Its total", "s", "time", False, lambda s: _slowest_rank(s)[1]),
-    Metric("params", "Params", "amount", "parameters", False, lambda s: s.size.params),
-    Metric("net_params", "Net params", "amount", "parameters", True, lambda s: s.net.params),
-    Metric(
-        "params_pct", "Params %", "%", "parameters", False,
-        lambda s: _ratio(s.size.params, s.analysis.whole.size.params),
-    ),
-    Metric("trainable_params", "Trainable", "amount", "parameters", False, lambda s: s.size.trainable),
-    Metric("effective_params", "Effective", "amount", "parameters", False, lambda s: s.size.params - s.size.pruned),
-    Metric("param_bytes", "Param size", "B", "parameters", False, lambda s: s.size.param_bytes),
-    Metric("buffer_bytes", "Buffer size", "B", "parameters", False, lambda s: s.size.buffer_bytes),
-    Metric("macs", "MACs", "amount", "compute", False, lambda s: s.analysis.per_run(s.macs)),
-    Metric("net_macs", "Net MACs", "amount", "compute", True, lambda s: s.analysis.per_run(s.net.macs)),
-    Metric("flops", "FLOPs", "amount", "compute", False, lambda s: s.analysis.per_run(s.flops)),
-    Metric("net_flops", "Net FLOPs", "amount", "compute", True, lambda s: s.analysis.per_run(s.net.flops)),
-    Metric("flops_pct", "FLOPs %", "%", "compute", False, lambda s: _ratio(s.flops, s.analysis.whole.flops)),
-    Metric("flops_per_s", "Achieved", "FLOP/s", "compute", False, _flop_rate),
-    Metric("output_bytes", "Output size", "B", "memory", False, _output_bytes),
-    Metric(
-        "peak_bytes", "Peak memory", "B", "memory", False,
-        lambda s: max([m.peak_bytes for m in s.meterings], default=0),
-    ),
-    Metric("type", "Type", "text", "description", False, _of_nodes("type")),
-    Metric("device", "Device", "text", "description", False, _of_nodes("device")),
-    Metric("input_shape", "Input", "shape", "description", False, _input_shape),
-    Metric(
-        "output_shape", "Output", "shape", "description", False,
-        lambda s: _common(m.output_shape for m in s.meterings),
-    ),
-    Metric("details", "Details", "text", "description", False, _of_nodes("details")),
-    Metric("mode", "Mode", "text", "description", False, _of_nodes("mode")),
+    Metric("calls", "Calls", "count", "description", _calls),
+    Metric("errors", "Errors", "count", "time", lambda s: sum(t.errors for t in s.timings)),
+    Metric("total_s", "Total", "s", "time", lambda s: s.total_ns / 1e9),
+    Metric("net_s", "Net", "s", "time", lambda s: s.net.ns / 1e9),
+    Metric("total_pct", "Total %", "%", "time", lambda s: _ratio(s.total_ns, s.analysis.root_ns)),
+    Metric("net_pct", "Net %", "%", "time", lambda s: _ratio(s.net.ns, s.analysis.root_ns)),
+    Metric("critical_pct", "Critical %", "%", "time", lambda s: _ratio(s.net.critical_ns, s.analysis.root_ns)),
+    Metric("mean_s", "Mean", "s", "time", lambda s: _seconds(s.durations.mean_ns)),
+    Metric("std_s", "SD", "s", "time", lambda s: _seconds(s.durations.std_ns)),
+    Metric("p50_s", "Median", "s", "time", lambda s: _seconds(s.durations.percentile(50))),
+    Metric("p95_s", "p95", "s", "time", lambda s: _seconds(s.durations.percentile(95))),
+    Metric("p99_s", "p99", "s", "time", lambda s: _seconds(s.durations.percentile(99))),
+    Metric("iqr_s", "IQR", "s", "time", lambda s: _seconds(s.durations.iqr_ns)),
+    Metric("first_item_s", "First item", "s", "time", _first_item),
+    Metric("throughput", "Throughput", "/s", "time", lambda s: _ratio(s.durations.samples, s.durations.sum_ns, 1e9)),
+    Metric("slowest_rank", "Slowest rank", "count", "time", lambda s: _slowest_rank(s)[0]),
+    Metric("slowest_rank_s", "Its total", "s", "time", lambda s: _slowest_rank(s)[1]),
+    Metric("params", "Params", "amount", "parameters", lambda s: s.size.params),
+    Metric("net_params", "Net params", "amount", "parameters", lambda s: s.net.params),
+    Metric("params_pct", "Params %", "%", "parameters", lambda s: _ratio(s.size.params, s.analysis.whole.size.params)),
+    Metric("trainable_params", "Trainable", "amount", "parameters", lambda s: s.size.trainable),
+    Metric("effective_params", "Effective", "amount", "parameters", lambda s: s.size.params - s.size.pruned),
+    Metric("param_bytes", "Param size", "B", "parameters", lambda s: s.size.param_bytes),
+    Metric("buffer_bytes", "Buffer size", "B", "parameters", lambda s: s.size.buffer_bytes),
+    Metric("macs", "MACs", "amount", "compute", lambda s: s.analysis.per_run(s.macs)),
+    Metric("net_macs", "Net MACs", "amount", "compute", lambda s: s.analysis.per_run(s.net.macs)),
+    Metric("flops", "FLOPs", "amount", "compute", lambda s: s.analysis.per_run(s.flops)),
+    Metric("net_flops", "Net FLOPs", "amount", "compute", lambda s: s.analysis.per_run(s.net.flops)),
+    Metric("flops_pct", "FLOPs %", "%", "compute", lambda s: _ratio(s.flops, s.analysis.whole.flops)),
+    Metric("flops_per_s", "Achieved", "FLOP/s", "compute", _flop_rate),
+    Metric("output_bytes", "Output size", "B", "memory", _output_bytes),
+    Metric("peak_bytes", "Peak memory", "B", "memory", lambda s: max([m.peak_bytes for m in s.meterings], default=0)),
+    Metric("type", "Type", "text", "description", _of_nodes("type")),
+    Metric("device", "Device", "text", "description", _of_nodes("device")),
+    Metric("input_shape", "Input", "shape", "description", _input_shape),
+    Metric("output_shape", "Output", "shape", "description", lambda s: _common(m.output_shape for m in s.meterings)),
+    Metric("details", "Details", "text", "description", _of_nodes("details")),
+    Metric("mode", "Mode", "text", "description", _of_nodes("mode")),
 ]  # fmt: skip
 METRICS = {metric.id: metric for metric in _DEFINITIONS}
 

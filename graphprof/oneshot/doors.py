@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from graphprof.capture.adapters import names_of
 from graphprof.capture.describe import first_weights
 from graphprof.capture.discovery import Found
 from graphprof.capture.shapes import describe_arguments
@@ -179,11 +180,10 @@ def _measure(
         raise ValueError("pass either an input or input_shape, not both")
     if dtype is not None and input_shape is None and any(arguments):
         raise ValueError("dtype applies to a made-up input: convert a real one yourself")
-    own = options.get("methods", ())
     settings = {
         "name": subject.name,
         **options,
-        "methods": (*([own] if isinstance(own, str) else own), *subject.methods),
+        "methods": (*names_of("methods", options.get("methods", ())), *subject.methods),
     }
 
     if modules_given := modules_in(subject, arguments):

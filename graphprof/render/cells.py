@@ -9,6 +9,7 @@ from graphprof.views import units
 from graphprof.views.grid import Grid, Heading, Row
 
 Formats = str | Sequence[str] | None
+LONE_UNDERSCORE = r"(?<![^\W_])_|_(?![^\W_])"  # One between letters starts no emphasis.
 
 
 def printable(text: str) -> str:

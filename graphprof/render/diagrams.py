@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import textwrap
 
-from graphprof.render.cells import printable
+from graphprof.render.cells import LONE_UNDERSCORE, printable
 from graphprof.views.picture import Picture
 
 IMAGE_FORMATS = ("svg", "pdf", "png")
@@ -15,9 +15,7 @@ _MARKED, _LINE, _INK = "#b30000", "#8a8f98", "#1b1f24"
 
 
 def _mermaid_text(text: str) -> str:
-    return re.sub(
-        r"[^\w .,%()/]|(?<![^\W_])_|_(?![^\W_])|(?<=^\d)\.", lambda match: f"#{ord(match[0])};", printable(text)
-    )
+    return re.sub(rf"[^\w .,%()/]|{LONE_UNDERSCORE}|(?<=^\d)\.", lambda match: f"#{ord(match[0])};", printable(text))
 
 
 def mermaid(picture: Picture) -> str:

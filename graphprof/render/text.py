@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphprof.core.errors import check_choice
-from graphprof.render.cells import Numbers, format_rows, header_of, is_text, printable
+from graphprof.render.cells import LONE_UNDERSCORE, Numbers, format_rows, header_of, is_text, printable
 from graphprof.views.grid import Grid
 
 _TABULATE_OPTIONS = (
@@ -59,8 +59,7 @@ def _entities(pattern: str) -> Callable[[str], str]:
     return lambda text: special.sub(lambda match: f"&#{ord(match[0])};", printable(text))
 
 
-_LONE_UNDERSCORE = r"(?<![^\W_])_|_(?![^\W_])"  # One between letters starts no emphasis.
-_markdown_marks = _backslashed(rf"[\\`*<>|~&$!]|\](?=[(\[:])|(?<!\w)\[(?![\d*\]])|:(?=//|\w+:)|{_LONE_UNDERSCORE}")
+_markdown_marks = _backslashed(rf"[\\`*<>|~&$!]|\](?=[(\[:])|(?<!\w)\[(?![\d*\]])|:(?=//|\w+:)|{LONE_UNDERSCORE}")
 
 
 def markdown(text: str) -> str:
@@ -77,12 +76,12 @@ _MARKUP: dict[str, Callable[[str], str]] = {
     "github": markdown,
     "pipe": markdown,
     "youtrack": markdown,
-    "rst": _backslashed(rf"[\\`*|]|:$|{_LONE_UNDERSCORE}|^[^\w\\`*|]|(?<=\w)[.)](?= |$)"),
+    "rst": _backslashed(rf"[\\`*|]|:$|{LONE_UNDERSCORE}|^[^\w\\`*|]|(?<=\w)[.)](?= |$)"),
     "mediawiki": _wiki,
-    "jira": _entities(rf"[\\|*{{}}\[\]!^~+?&#]|(?<!\w)-(?=\S)|{_LONE_UNDERSCORE}"),
-    "textile": _entities(rf"[|*<>&\"!^~+?@%=\[\]{{}}]|(?<!\w)-(?=\S)|{_LONE_UNDERSCORE}"),
-    "asciidoc": _entities(rf"[|*`#^~+<>&\[\]{{}}]|{_LONE_UNDERSCORE}"),
-    "moinmoin": _entities(rf"[|'`<>&^~\[\]{{}}]|{_LONE_UNDERSCORE}"),
+    "jira": _entities(rf"[\\|*{{}}\[\]!^~+?&#]|(?<!\w)-(?=\S)|{LONE_UNDERSCORE}"),
+    "textile": _entities(rf"[|*<>&\"!^~+?@%=\[\]{{}}]|(?<!\w)-(?=\S)|{LONE_UNDERSCORE}"),
+    "asciidoc": _entities(rf"[|*`#^~+<>&\[\]{{}}]|{LONE_UNDERSCORE}"),
+    "moinmoin": _entities(rf"[|'`<>&^~\[\]{{}}]|{LONE_UNDERSCORE}"),
     "orgtbl": lambda text: printable(text).replace("|", r"\vert{}"),
     "tsv": lambda text: as_sheet_text(printable(text)),
 }

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.graph import reach
 from graphprof.core.recording import OpCount
 
 NODE, OP, REST = "node", "op", "rest"
+Step = TypeVar("Step")
 
 
 class Entry:
@@ -111,6 +113,14 @@ def weigh(analysis: Analysis, entries: list[Entry]) -> None:
         entry.weight = max(ns * per_ns, flops * per_flop, params * per_param)
 
 
+def in_execution_order(children: Sequence[tuple[int, Step]], ops: Sequence[tuple[int, Step]]) -> list[Step]:
+    """Merge children, each paired with its node, and ops, each paired with the node that was called before it."""
+    position = {node: index for index, (node, _) in enumerate(children)}
+    steps = [(index, step) for index, (_, step) in enumerate(children)]
+    steps += [(position.get(after, -1), step) for after, step in ops]
+    return [step for _, step in sorted(steps, key=lambda item: item[0])]  # Stable: a child precedes its ops.
+
+
 def add_ops(analysis: Analysis, tops: list[Entry], room: int, depth: int | None) -> None:
     """Give the functional ops of composite nodes rows among their children, if all of them fit."""
     paths = analysis.recording.paths
@@ -122,10 +132,9 @@ def add_ops(analysis: Analysis, tops: list[Entry], room: int, depth: int | None)
     if sum(len(ops) for _, ops in found) > room:
         return
     for entry, ops in found:
-        position = {child.nodes[0]: index for index, child in enumerate(entry.children)}
-        rows = [(index, 0, child) for index, child in enumerate(entry.children)]
+        rows = []
         for path, op in ops:
             row = Entry(op.name, [], [path], OP)
             row.op, row.stem = op, f"{entry.name}:"
-            rows.append((position.get(op.after, -1), 1, row))
-        entry.children = [row for *_, row in sorted(rows, key=lambda item: item[:2])]
+            rows.append((op.after, row))
+        entry.children = in_execution_order([(child.nodes[0], child) for child in entry.children], rows)

@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphprof.core.analysis import Analysis, Share, add_costs
+from graphprof.core.analysis import Analysis, add_costs
 from graphprof.core.merge import add_values
 from graphprof.core.metrics import METRICS
 from graphprof.views.columns import METRIC_HEADINGS
+from graphprof.views.entries import in_execution_order
 from graphprof.views.grid import Heading
 
 Record = dict[str, Any]
@@ -44,16 +45,14 @@ def ops(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     recording = analysis.recording
     executed = []
     stack: list[Any] = analysis.root_paths[::-1]
-    while stack:  # In order of execution: each op comes after the child that was called before it.
+    while stack:
         item = stack.pop()
         if not isinstance(item, int):
             executed.append(item)
             continue
-        path, children = recording.paths[item], analysis.children[item]
-        position = {recording.paths[child].node: index for index, child in enumerate(children)}
-        steps: list[tuple[int, int, Any]] = [(index, 0, child) for index, child in enumerate(children)]
-        steps += [(position.get(op.after, -1), 1, (item, op)) for op in path.metering.ops]
-        stack += [step for *_, step in sorted(steps, key=lambda step: step[:2])][::-1]
+        children = [(recording.paths[child].node, child) for child in analysis.children[item]]
+        own_ops: list[tuple[int, Any]] = [(op.after, (item, op)) for op in recording.paths[item].metering.ops]
+        stack += reversed(in_execution_order(children, own_ops))
 
     grouped = max_rows is not None and len(executed) > max_rows if fold is None else fold
     groups: dict[Any, list[Any]] = {}
@@ -120,8 +119,7 @@ def calls(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listin
     columns = ["type", "device", "calls", *(id for id, metric in METRICS.items() if metric.group == "time")]
     records = []
     for (node, shapes), members in groups.items():
-        net = add_costs(analysis.own[index] for index in members)
-        share = Share(analysis, [node], members, net, [index for index in members if analysis.outermost[index]])
+        share = analysis.share(node, members)
         record = {column: METRICS[column].read(share) for column in columns}
         records.append({"name": analysis.recording.nodes[node].name, "input_shape": shapes or None, **record})
     shaped = ["input_shape"] if any(shapes for _, shapes in groups) else []
