@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context
 from functools import cache, partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from graphprof.capture import patching, threads
@@ -93,19 +94,20 @@ class Profiler:
             with patching.lock:
                 self._undo.append(threads.follow(self._recorder))
                 self._undo.append(patching.make_room(self._found.depth()))
-                self._patch(0)
+                self._patch(())
         except BaseException:
             self._release()
             raise
         self._recorder.active = True
 
-    def _patch(self, first: int) -> None:
+    def _patch(self, patched: Sequence[int]) -> None:
+        """`patched` says, for each node that was known before, how many of its entries have their patch."""
         wrap = Wrapping(self._recorder).wrap
         # Stages go on first, so that a method which is both runs its stage inside its model's call.
         for is_model in (False, True):
-            for index, found in enumerate(self._found.nodes[first:], first):
+            for index, (found, done) in enumerate(zip_longest(self._found.nodes, patched)):
                 for holder, attribute, method, is_relay in (
-                    found.entries if (found.model is not None) == is_model else ()
+                    found.entries[done:] if (found.model is not None) == is_model else ()
                 ):
                     site = Site(index, method, is_model, method == "forward")
                     needless = partial(self._recorder.is_inside, site) if is_relay else None
@@ -116,7 +118,8 @@ class Profiler:
     def _catch_up(self, root: Any = None, name: str | None = None) -> None:
         """Attach to a further root or, without one, to the sub-models that were loaded or replaced since."""
         with patching.lock:
-            first = len(self._found.nodes)
+            patched = [len(node.entries) for node in self._found.nodes]
+            first = len(patched)
             if root is None:
                 self._found.search_again()
             else:
@@ -125,7 +128,7 @@ class Profiler:
             self._recorder.table.allow(len(self._found.nodes) - first)
             for meter in self._meters:
                 meter.expect(self._found.nodes[first:])
-            self._patch(first)
+            self._patch(patched)
 
     def __enter__(self) -> Profiler:
         self._require_attached()

@@ -147,6 +147,18 @@ def test_gpu_macs_equal_the_cpus(model):
 
 @needs_gpu
 @torch.no_grad()
+def test_gpu_peak_after_a_reset_inside_metering_leaves_out_earlier_allocations():
+    model, x = torch.nn.Linear(8, 8).cuda(), torch.ones(1, 8, device="cuda")
+    model(x)
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    with graphprof.Profiler(model) as profiler, profiler.metering():
+        profiler.reset()
+        model(x)
+    assert 0 < profiler.report().totals.allocator_peak_bytes < torch.cuda.memory_allocated() + 2**29
+
+
+@needs_gpu
+@torch.no_grad()
 def test_gpu_graph_capture_keeps_working():
     model, x = lopsided()
     graph = torch.cuda.CUDAGraph()

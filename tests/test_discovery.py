@@ -88,6 +88,49 @@ def test_a_method_bound_before_attaching_is_recorded(clock):
     assert column(profiler.report(), "net_s") == {"Holder": 0.0, "classify": 1.0}
 
 
+def test_an_early_bound_method_stored_after_attaching_is_recorded_once_metering_catches_up(clock):
+    class Pipeline:
+        def __init__(self):
+            self.encoder = Model(clock, 2)
+
+        def predict(self):
+            self.embed()
+
+    pipeline = Pipeline()
+    embed = pipeline.encoder.predict
+    with graphprof.Profiler(pipeline, clock=clock) as profiler:
+        pipeline.embed = embed
+        for _ in range(2):
+            with profiler.metering():
+                pipeline.predict()
+        pipeline.predict()
+    assert column(profiler.report(), "calls") == {"Pipeline": 1, "encoder": 1}
+    assert column(profiler.report(), "net_s") == {"Pipeline": 0, "encoder": 2}
+    assert pipeline.embed is embed
+
+
+def test_a_stage_path_through_a_collection_runs_none_of_its_overrides(clock):
+    class Lazy(list):
+        def __len__(self):
+            raise AssertionError("the search ran the user's code")
+
+    class Cleaner:
+        def clean(self):
+            clock.spend(3)
+
+    class Pipeline:
+        def __init__(self):
+            self.steps = Lazy([Cleaner()])
+
+        def predict(self):
+            self.steps[0].clean()
+
+    pipeline = Pipeline()
+    with graphprof.Profiler(pipeline, stages=["steps.0.clean"], clock=clock) as profiler:
+        pipeline.predict()
+    assert column(profiler.report(), "net_s") == {"Pipeline": 0, "steps.0.clean": 3}
+
+
 def test_an_adapter_teaches_entries_stages_and_children(clock):
     inner = Model(clock, 1)
 

@@ -54,7 +54,7 @@ class Search:
         for step in path.split(".") if path else ():
             kind = self.kind(thing)
             modules = state_of(thing).get("_modules", {}) if kind.is_module else {}
-            members = _items(thing, 0, len(thing)) if kind.is_collection else kind.attributes(thing)
+            members = _items(thing, 0, _base(thing).__len__(thing)) if kind.is_collection else kind.attributes(thing)
             thing = {**dict(members), **modules}.get(step)
         return thing
 

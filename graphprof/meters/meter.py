@@ -157,6 +157,7 @@ class Meter:
         self.roots = roots
         self.usage: dict[int, bool] = {}  # Whether an op has used each parameter, by id.
         self.open_sessions = 0
+        self.allocator = AllocatorPeak()
         self.reset()
 
     def reset(self) -> None:
@@ -167,7 +168,7 @@ class Meter:
         self.outside_ops: set[str] = set()
         self.strays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.stray_users: dict[int, int] = {}
-        self.allocator = AllocatorPeak()
+        self.allocator.peak = None
         self.late: set[MeteredRun] = set()  # Those with work that no closing call will commit.
         self.expect(self.nodes)
 
