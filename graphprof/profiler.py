@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context
 from functools import cache, partial
-from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from graphprof.capture import patching, threads
@@ -102,17 +101,17 @@ class Profiler:
 
     def _patch(self, patched: Sequence[int]) -> None:
         """`patched` says, for each node that was known before, how many of its entries have their patch."""
-        wrap = Wrapping(self._recorder).wrap
+        wrapping, nodes = Wrapping(self._recorder), self._found.nodes
         # Stages go on first, so that a method which is both runs its stage inside its model's call.
-        for is_model in (False, True):
-            for index, (found, done) in enumerate(zip_longest(self._found.nodes, patched)):
-                for holder, attribute, method, is_relay in (
-                    found.entries[done:] if (found.model is not None) == is_model else ()
-                ):
-                    site = Site(index, method, is_model, method == "forward")
-                    needless = partial(self._recorder.is_inside, site) if is_relay else None
-                    if undo := patching.patch(holder, attribute, partial(wrap, site), needless):
-                        self._undo.append(undo)
+        for index in sorted(range(len(nodes)), key=lambda index: nodes[index].model is not None):
+            model, entries = nodes[index].model, nodes[index].entries
+            for holder, attribute, method, is_relay in entries[patched[index] :] if index < len(patched) else entries:
+                site = Site(index, method, model is not None)
+                is_layer = holder is model and attribute == "forward"
+                wrap = partial(wrapping.wrap_layer, site, model) if is_layer else partial(wrapping.wrap, site)
+                needless = partial(self._recorder.is_inside, site) if is_relay else None
+                if undo := patching.patch(holder, attribute, wrap, needless):
+                    self._undo.append(undo)
 
     @seldom_collected
     def _catch_up(self, root: Any = None, name: str | None = None) -> None:
@@ -278,7 +277,7 @@ def _overhead_ns() -> int:
     """What recording one call costs here: the best of a few batches of empty calls."""
     recorder = Recorder(2, time.perf_counter_ns, lambda: None, False, 0)
     recorder.active, wrap = True, Wrapping(recorder).wrap
-    empty = wrap(Site(1, "forward", True, True), lambda: None)
+    empty = wrap(Site(1, "forward", True), lambda: None)
 
     def batch() -> int:
         start = time.perf_counter_ns()

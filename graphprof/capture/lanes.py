@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from itertools import count
+from struct import pack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphprof.capture.paths import Place
@@ -107,16 +108,19 @@ class Window:
     def __init__(self, floor: int | None) -> None:
         self.floor = floor  # It covers the time from `floor` to `cut`; None is the run's own start or end.
         self.cut: int | None = None
-        self.log: list[int] = []
+        self.log: Any = []  # Packed on handing over, while the processor still has the numbers at hand.
         self.lanes: list[tuple[int, int, Any, Track]] = []  # Where its log ends, serial, host and track.
-        self.parts: list[
-            tuple[Stream, int, int, bool]
-        ] = []  # Lane, record, and whether it is no later than the first item.
+        # Each has its lane, its record, and whether it is no later than the first item.
+        self.parts: list[tuple[Stream, int, int, bool]] = []
         self.whole = False
         self.times: dict[int, int] | None = None  # The device's time for each of the host's, once read.
 
     def size(self) -> int:
         return len(self.log) + LANE_SIZE * len(self.lanes)
+
+
+def as_numbers(packed: bytes) -> memoryview:
+    return memoryview(packed).cast("q")
 
 
 class Run:
@@ -162,4 +166,5 @@ class Run:
                     window.log += log
                     window.lanes.append((len(window.log), lane.serial, lane.host, lane.track))
         if window.log:
+            window.log = as_numbers(pack(f"{len(window.log)}n", *window.log))
             self.books.submit(window)

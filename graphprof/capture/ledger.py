@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from functools import reduce
-from operator import iadd
 
 import numpy as np
 
-from graphprof.capture.lanes import FAILED, PARTIAL, RECORD, RESUMED, Window
+from graphprof.capture.lanes import FAILED, PARTIAL, RECORD, RESUMED, Window, as_numbers
 from graphprof.capture.paths import PathTable
 from graphprof.capture.spans import Ints, Spans
 from graphprof.core.durations import BUCKETS, GROWTH, Durations
 from graphprof.core.recording import NO_PARENT, Run, Timing
 
-_BATCH_SIZE = 8_192 * RECORD
+_BATCH_SIZE = 16_384 * RECORD
 _KEPT_SIZE = 60_000 * RECORD
 _FIELDS = range(11)
 CALLS, ERRORS, TOTAL, NET, CRITICAL, WAITED, STREAMS, FIRST_ITEM, SUM, MIN, MAX = _FIELDS
@@ -28,7 +26,7 @@ class Ledger:
         self._lock = threading.Lock()
         self._queue: list[Window] = []
         self._queued = 0
-        self._sequential: list[list[int]] = []
+        self._sequential: list[memoryview] = []
         self._kept: deque[tuple[Window, int]] = deque()
         self._kept_size = 0
         self._sums = np.zeros((len(_FIELDS), 0), np.int64)
@@ -95,7 +93,7 @@ class Ledger:
     def _fold(self, wait: bool) -> None:
         usual = Window(None)
         logs = self._sequential[:]
-        usual.log = reduce(iadd, logs, usual.log)
+        usual.log = as_numbers(b"".join(logs))
         simple, general = [usual] if usual.log else [], list[Window]()
         taken = 0
         for window in list(self._queue):

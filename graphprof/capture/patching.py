@@ -57,45 +57,43 @@ class _Stack:
         if not self.wraps:
             self.restore(state)
             patches = state.get("__getstate__")
-            if type(patches) is _Patches and self in patches.stacks:
-                patches.stacks.remove(self)
-                if not patches.stacks:
-                    patches.strip(state)
+            if type(patches) is _Patches and self in patches:
+                patches.remove(self)
+                if not patches:
+                    del state["__getstate__"]
+                    state.pop("_replicate_for_data_parallel", None)
         elif state.get(self.name) is self.value:
             self.rebuild()
             state[self.name] = self.value
 
 
-class _Patches:
+class _Patches(list[_Stack]):
     """Sits on a patched instance as its `__getstate__`, and keeps the patches out of copies."""
 
-    __slots__ = ("stacks",)
-
-    def __init__(self) -> None:
-        self.stacks: list[_Stack] = []
+    __slots__ = ()
 
     def __call__(self) -> Any:
-        holder = self.stacks[0].holder
+        holder = self[0].holder
         state = getattr(type(holder), "__getstate__", vars)(holder)
-        return self.strip(state.copy()) if isinstance(state, dict) else state
+        return self._strip(state.copy()) if isinstance(state, dict) else state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Patches:
         """For a module that got a `__deepcopy__` after it was patched. The copy's wrappers pass through."""
         twin = memo[id(self)] = _Patches()
-        for stack in self.stacks:
+        for stack in self:
             own = stack.own if stack.own is _MISSING else deepcopy(stack.own, memo)
-            twin.stacks.append(_Stack(deepcopy(stack.holder, memo), stack.name, own, None))
-            twin.stacks[-1].value = deepcopy(stack.value, memo)
+            twin.append(_Stack(deepcopy(stack.holder, memo), stack.name, own, None))
+            twin[-1].value = deepcopy(stack.value, memo)
         return twin
 
     def replicate(self) -> Any:
-        holder = self.stacks[0].holder
+        holder = self[0].holder
         replica = type(holder)._replicate_for_data_parallel(holder)
-        self.strip(replica.__dict__)
+        self._strip(replica.__dict__)
         return replica
 
-    def strip(self, state: dict[str, Any]) -> dict[str, Any]:
-        for stack in reversed(self.stacks):
+    def _strip(self, state: dict[str, Any]) -> dict[str, Any]:
+        for stack in reversed(self):
             stack.restore(state)
         state.pop("__getstate__", None)
         state.pop("_replicate_for_data_parallel", None)
@@ -104,19 +102,17 @@ class _Patches:
 
 def _patch_instance(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
     state = holder.__dict__
-    patches = state.get("__getstate__")
+    value, patches = wrap(base), state.get("__getstate__")
     if type(patches) is not _Patches:
         patches = _Patches()
-    for stack in patches.stacks:
+    for stack in patches:
         if stack.name == name and stack.value is base:
             break
     else:
-        stack = _Stack(holder, name, state.get(name, _MISSING), base)
-    value = stack.value = wrap(base)
+        patches.append(stack := _Stack(holder, name, state.get(name, _MISSING), base))
     stack.wraps.append(wrap)
-    if stack not in patches.stacks:
-        patches.stacks.append(stack)
-    state["__getstate__"], state["_replicate_for_data_parallel"], state[name] = (patches, patches.replicate, value)
+    state["__getstate__"], state["_replicate_for_data_parallel"] = patches, patches.replicate
+    state[name] = stack.value = value
     return partial(stack.remove, wrap)
 
 

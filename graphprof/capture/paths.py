@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing
 
 FLAG_BITS = 4
 OTHER_SHAPES = "other shapes"
 _SPARE_PATHS = 10_000
 _PATHS_PER_NODE = 8
+Key = tuple[int, int, str]  # parent, node, shapes
 
 
 class Site:
     """One way into a node. A stage or section runs on behalf of the model around it."""
 
-    __slots__ = ("is_layer", "is_model", "method", "node")
+    __slots__ = ("is_model", "layer", "method", "node")
 
-    def __init__(self, node: int, method: str, is_model: bool, is_layer: bool = False) -> None:
-        self.node, self.method, self.is_model, self.is_layer = node, method, is_model, is_layer
+    def __init__(self, node: int, method: str, is_model: bool) -> None:
+        self.node, self.method, self.is_model = node, method, is_model
+        self.layer: Any = None  # The model, where its wrapper looks up shortcuts.
 
 
 class Place:
@@ -24,26 +28,22 @@ class Place:
 
     __slots__ = ("announces", "borrowed", "methods", "model", "path", "routes", "shortcuts", "slot", "steps", "way_in")
 
-    def __init__(self, path: int, model: int, methods: tuple[str, ...], borrowed: bool = False) -> None:
-        self.path, self.model, self.methods, self.borrowed = path, model, methods, borrowed
+    def __init__(self, path: int, model: int, methods: tuple[str, ...], announces: bool = True) -> None:
+        self.path, self.model, self.methods = path, model, methods
         self.slot = path << FLAG_BITS
+        self.borrowed = False
         # Setting the context variable is a third of a call's cost, and only other threads and tasks need
         # it. So a torch layer leaves it out, unless it has been seen to start one.
-        self.announces = True
+        self.announces = announces
         self.steps: dict[object, Place] = {}
         self.routes: dict[Site, Place] = {}  # The steps that need no decision.
-        self.shortcuts: dict[Site, Place] = {}  # Those of them that do not announce.
-        self.way_in: tuple[dict[Site, Place], Site] | None = None
-
-    def add_route(self, site: Site, place: Place) -> None:
-        self.routes[site] = place
-        if not place.announces:
-            self.shortcuts[site], place.way_in = place, (self.shortcuts, site)
+        self.shortcuts: dict[Any, Place] = {}  # Those of them that do not announce, by layer.
+        self.way_in: tuple[dict[Any, Place], Site] | None = None
 
     def announce(self) -> None:
         self.announces = True
         if self.way_in is not None:
-            self.way_in[0].pop(self.way_in[1], None)
+            self.way_in[0].pop(self.way_in[1].layer, None)
 
     def continues(self, site: Site) -> bool:
         """Another method of the running model is the same call; one already in progress is recursion."""
@@ -63,41 +63,67 @@ class PathTable:
     """
 
     def __init__(self, nodes: int) -> None:
-        self.keys: list[tuple[int, int, str]] = []  # parent, node, shapes
+        self.keys: list[Key] = []
         self.depths: list[int] = []
         self.top = Place(NO_PARENT, NO_PARENT, ())
+        self.layers: dict[Any, Site] = {}
+        self._with_shortcuts: set[Place] = set()
         self._budget = _SPARE_PATHS + _PATHS_PER_NODE * nodes
-        self._index: dict[tuple[int, int, str], int] = {}
-        self._lenders: dict[tuple[int, int, str], int] = {}
+        self._index: dict[Key, int] = {}
+        self._lenders: dict[Key, int] = {}
+        self._lent_up_to = 0
         self._borrowed: dict[tuple[int, int, tuple[str, ...]], Place] = {}
 
     def allow(self, nodes: int) -> None:
         self._budget += _PATHS_PER_NODE * nodes
 
+    def add_route(self, caller: Place, site: Site, place: Place) -> None:
+        caller.routes[site] = place
+        if site.layer is not None and not place.announces:
+            self._with_shortcuts.add(caller)
+            caller.shortcuts[site.layer], place.way_in = place, (caller.shortcuts, site)
+
+    def forget_layers(self) -> None:
+        while self.layers:
+            self.layers.popitem()[1].layer = None
+        while self._with_shortcuts:
+            self._with_shortcuts.pop().shortcuts.clear()
+
     def step(self, caller: Place, site: Site, shapes: str) -> Place:
         """Find a step that `caller.steps` lacks. The recorder's lock must be held."""
         model, methods = (site.node, (site.method,)) if site.is_model else (caller.model, caller.methods)
         key = caller.path, site.node, shapes
-        full = len(self.keys) >= self._budget and key not in self._index
-        if full and shapes:
-            key = caller.path, site.node, OTHER_SHAPES
-        edge = NO_PARENT if caller is self.top else self.keys[caller.path][1], site.node, key[2]
-        if full and edge in self._lenders:
-            lent = self._lenders[edge], model, methods
-            return self._borrowed.get(lent) or self._borrowed.setdefault(lent, Place(*lent, borrowed=True))
-        if key not in self._index:
-            # An interrupt lands only at a call, so these three change together.
-            self._index[key], depth = (len(self.keys), 0 if caller is self.top else self.depths[caller.path] + 1)
-            self.depths += [depth]
-            self.keys += [key]
-            self._lenders.setdefault(edge, self._index[key])
-        place = Place(self._index[key], model, methods)
-        place.announces = not site.is_layer
+        if len(self.keys) >= self._budget and key not in self._index:
+            key = caller.path, site.node, shapes and OTHER_SHAPES
+            if (lender := self._lender(key)) is not None:
+                lent = lender, model, methods
+                place = self._borrowed.get(lent) or self._borrowed.setdefault(lent, Place(*lent))
+                place.borrowed = True
+                return place
+        path = self._index.get(key)
+        if path is None:
+            path = len(self.keys)
+            # An interrupt lands only at a call, so these change together.
+            self._index[key] = path
+            self.depths += (0 if caller is self.top else self.depths[caller.path] + 1,)
+            self.keys += (key,)
+        place = Place(path, model, methods, site.method != "forward")
         return caller.steps.setdefault((site, key[2]) if shapes else site, place)
+
+    def _lender(self, key: Key) -> int | None:
+        """The first path between the same two nodes."""
+
+        def edge(parent: int, node: int, shapes: str) -> Key:
+            return NO_PARENT if parent == NO_PARENT else self.keys[parent][1], node, shapes
+
+        for path in range(self._lent_up_to, len(self.keys)):
+            self._lenders.setdefault(edge(*self.keys[path]), path)
+        self._lent_up_to = len(self.keys)
+        return self._lenders.get(edge(*key))
 
 
 def used_paths(
-    keys: list[tuple[int, int, str]], timings: list[Timing], meterings: dict[int, Metering], timeline: tuple[Run, ...]
+    keys: list[Key], timings: list[Timing], meterings: dict[int, Metering], timeline: tuple[Run, ...]
 ) -> tuple[tuple[Path, ...], tuple[Run, ...]]:
     """The paths that have figures, renumbered. The table also holds those of runs that were reset or are in flight."""
     untimed, unmetered = Timing(), Metering()

@@ -57,6 +57,7 @@ class Recorder:
         """Record no new call, and let go of all that leads to the model."""
         self.active, self.events, self._root = False, lambda: None, None
         self.on_fork.clear()
+        self.table.forget_layers()
 
     def innermost(self) -> Frame:
         """The call that this code runs in. Only on a lane's own thread can that be deeper than the context's."""
@@ -121,7 +122,7 @@ class Recorder:
         if nests and not place.borrowed:
             lane = host
             if not self.shapes:
-                caller[0].add_route(site, place)
+                self.table.add_route(caller[0], site, place)
         elif host is _Nowhere:
             events = self.events()
             if events is not None and events.capturing():

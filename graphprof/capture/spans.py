@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import cached_property, reduce
-from operator import iadd
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,8 +24,7 @@ class Spans:
 
     def __init__(self, windows: Sequence[Window], depths: Ints) -> None:
         self.windows, self.depths = windows, depths
-        log = windows[0].log if len(windows) == 1 else reduce(iadd, [window.log for window in windows], [])
-        numbers = np.fromiter(log, np.int64, len(log))
+        numbers = np.frombuffer(b"".join([window.log for window in windows]), np.int64)
         slot, self.start, self.end = numbers.reshape(-1, RECORD).T.copy()
         self.path, self.flags = slot >> FLAG_BITS, slot & (1 << FLAG_BITS) - 1
         self.duration = self.end - self.start

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import inspect
 import threading
@@ -17,20 +18,36 @@ from graphprof.capture.streams import LAZY, Call, Function, async_generator_of, 
 from graphprof.capture.torchstate import compiling_test
 
 _KIND_FLAGS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-_USUAL_NAMES = {"input", "inputs", "x", "hidden_states", "features", "tokens"}  # None is a name in `layer`.
+_UNUSUAL = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | _KIND_FLAGS
 
 
 class Wrapping:
     """Makes one recorder's wrappers."""
 
     def __init__(self, recorder: Recorder) -> None:
+        plain, self._make_layer = _hot_paths(recorder)
+        self._layers: dict[Function, Function | None] = {}  # All instances of a class share one.
+        self._sites = recorder.table.layers
         self._makers = {
-            0: _plain_maker(recorder),
+            0: plain,
             inspect.CO_COROUTINE: functools.partial(_coroutine, recorder),
             inspect.CO_GENERATOR: functools.partial(_generator, recorder),
             inspect.CO_ASYNC_GENERATOR: functools.partial(_async_generator, recorder),
         }
+
+    def wrap_layer(self, site: Site, model: Any, target: Function) -> Function:
+        """For a model's own `forward`, which has a shorter path if it takes one argument."""
+        if (
+            type(target) is MethodType
+            and target.__self__ is model
+            and type(function := target.__func__) is FunctionType
+        ):
+            if function not in self._layers:
+                self._layers[function] = self._make_layer(function)
+            if (layer := self._layers[function]) and type(model).__hash__ is object.__hash__:
+                self._sites[model], site.layer = site, model
+                return MethodType(layer, model)
+        return self.wrap(site, target)
 
     def wrap(self, site: Site, target: Function) -> Function:
         """A method stays a bound method, so that a copy of it is bound to the copy, and passes through."""
@@ -64,8 +81,27 @@ class _SlowPath:
     """What the plain wrapper needs only now and then, behind one closure variable."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.prepare, self.finish, self.outcome_of = recorder.prepare, functools.partial(finish, recorder), outcome_of
+        self.recorder, self.layers = recorder, recorder.table.layers
+        self.finish, self.outcome_of = functools.partial(finish, recorder), outcome_of
+
+    def call(self, site: Site, function: Function, args: Any, kwargs: Any, given: Any) -> Any:
+        """`given` is `args` without the model."""
+        piece = self.recorder.prepare(site, given, kwargs)
+        try:
+            piece.open()
+            result = function(*args, **kwargs) if kwargs else function(*args)
+            if type(result) in LAZY:
+                return self.finish(site, piece, result)
+            piece.close(RETURNED, result)
+            return result
+        except BaseException as error:
+            piece.close(outcome_of(error))
+            raise
+
+    def call_layer(self, function: Function, model: Any, argument: Any) -> Any:
+        if (site := self.layers.get(model)) is None:  # A copy of the model.
+            return function(model, argument)
+        return self.call(site, function, (model, argument), None, (argument,))
 
     def adopt(self, anchor: Frame, frame: Frame, token: Any) -> Piece:
         """The piece for a call that began on the hot path and cannot end there."""
@@ -74,14 +110,16 @@ class _SlowPath:
         return piece
 
 
-def _plain_maker(recorder: Recorder) -> Any:
+def _hot_paths(recorder: Recorder) -> tuple[Any, Any]:
     # All wrappers share these cells, so a call touches little memory that the last one did not.
     current, variable, slow = recorder.frame.get, recorder.frame, _SlowPath(recorder)
     compiling, thread_id, lazy, full = compiling_test(), threading.get_ident, LAZY, WINDOW_SIZE
+    # The wrappers run with the model's globals, where even `type` may mean something else: see `disguise`.
+    len, type, BaseException = builtins.len, builtins.type, builtins.BaseException
 
     def make_general(site: Site, function: Function, model: Any) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            # The hot path: every operation here is paid on each call. See `disguise` before using a global.
+            # The hot path: every operation here is paid on each call.
             if compiling() or (model is not None and args[0] is not model):
                 return function(*args, **kwargs)
             anchor = current()
@@ -91,13 +129,7 @@ def _plain_maker(recorder: Recorder) -> Any:
                 or lane.thread != thread_id()
                 or (place := (caller := lane.top)[0].routes.get(site)) is None
             ):
-                piece = slow.prepare(site, args[model is not None :], kwargs)
-                try:
-                    piece.open()
-                    return slow.finish(site, piece, function(*args, **kwargs))
-                except BaseException as error:
-                    piece.close(slow.outcome_of(error))
-                    raise
+                return slow.call(site, function, args, kwargs, args[model is not None :])
             clock, token = lane.clock, None
             frame = (place, lane, start := clock(), caller)
             try:
@@ -121,11 +153,7 @@ def _plain_maker(recorder: Recorder) -> Any:
 
         return wrapper
 
-    def make(site: Site, function: Function, model: Any) -> Function:
-        name = _only_parameter(function) if site.is_layer and model is not None else None
-        if name is None:
-            return make_general(site, function, model)
-
+    def make_layer(function: FunctionType) -> Function | None:
         def layer(self: Any, argument: Any) -> Any:
             # The same hot path for `forward(self, x)`, which most calls are, at four fifths of the cost.
             if compiling():
@@ -134,11 +162,10 @@ def _plain_maker(recorder: Recorder) -> Any:
             if (
                 lane.anchor is not anchor
                 or lane.thread != thread_id()
-                or self is not model
-                or (place := (caller := lane.top)[0].shortcuts.get(site)) is None
+                or (place := (caller := lane.top)[0].shortcuts.get(self)) is None
                 or len(log := lane.log) > full
             ):
-                return make_general(site, function, model)(self, argument)
+                return slow.call_layer(function, self, argument)
             try:
                 lane.top = (place, lane, start := (clock := lane.clock)(), caller)
                 result = function(self, argument)
@@ -150,18 +177,15 @@ def _plain_maker(recorder: Recorder) -> Any:
                     slow.adopt(anchor, lane.top, None).close(slow.outcome_of(error))
                 raise
 
-        layer.__code__ = _renamed(layer.__code__, name)
-        return layer
+        code, own = function.__code__, layer.__code__
+        if code.co_argcount != 2 or code.co_kwonlyargcount or code.co_flags & _UNUSUAL or function.__defaults__:
+            return None
+        if (name := code.co_varnames[1]) in (*own.co_varnames[2:], *own.co_freevars):
+            return None
+        layer.__code__ = _renamed(own, name)
+        return disguise(layer, function)
 
-    return make
-
-
-def _only_parameter(function: Any) -> str | None:
-    """The name of the parameter after `self`, if that is the whole signature."""
-    code = getattr(function, "__code__", None)
-    if code is None or code.co_argcount != 2 or code.co_kwonlyargcount or code.co_flags & _VARIADIC:
-        return None
-    return None if function.__defaults__ or code.co_varnames[1] not in _USUAL_NAMES else code.co_varnames[1]
+    return make_general, make_layer
 
 
 @functools.cache
