@@ -268,7 +268,7 @@ def _release(recorder: Recorder, undo: list[patching.Undo]) -> None:
 
 def _probes(nodes: list[Found]) -> list[Any]:
     """A few weights that tell where the model is: the shallowest, and some from all over."""
-    weights = [weight for _, weight in first_weights(nodes)]
+    weights = first_weights(nodes)
     return weights[: _DEVICE_PROBES // 2] + weights[:: len(weights) * 2 // _DEVICE_PROBES + 1]
 
 

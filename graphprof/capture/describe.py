@@ -13,60 +13,65 @@ from typing import Any
 
 from graphprof.capture.discovery import Found
 from graphprof.capture.torchstate import loaded_torch
-from graphprof.core.recording import Node
+from graphprof.core.recording import Node, maker
 
 _SETTING_NAMES = """in_features out_features in_channels out_channels kernel_size stride padding dilation groups
     num_features normalized_shape num_groups num_embeddings embedding_dim embed_dim num_heads input_size
     hidden_size num_layers bidirectional output_size"""
-_SETTINGS = frozenset(_SETTING_NAMES.split())
-_PLAIN = (int, bool, tuple, str)
+_is_setting = frozenset(_SETTING_NAMES.split()).__contains__
+_PLAIN = {int, bool, tuple, str}
+_node = maker(Node)
 
 
-def first_weights(nodes: Sequence[Found]) -> list[tuple[int, Any]]:
-    """One weight from each module that has any, with the index of the node that holds it."""
-    weights = []
-    for index, found in enumerate(nodes):
-        for _, held in found.holds:
-            if not hasattr(held, "_parameters"):
-                weights.append((index, held))
-            elif len(held._parameters) or len(held._buffers):
-                for weight in (*held._parameters.values(), *held._buffers.values()):
-                    if weight is not None:
-                        weights.append((index, weight))
-                        break
-    return weights
+def _first_weight(found: Found) -> Any:
+    for _, module in found.holds:
+        for weight in (*module._parameters.values(), *module._buffers.values()):
+            if weight is not None:
+                return weight
+    return found.parameters[0][1] if found.parameters else None
+
+
+def first_weights(nodes: Sequence[Found]) -> list[Any]:
+    """One weight from each node that has any."""
+    return [weight for weight in map(_first_weight, nodes) if weight is not None]
 
 
 def _details(state: dict[str, Any]) -> str:
-    settings = [(key, state[key]) for key in filter(_SETTINGS.__contains__, list(state))]
+    settings = []
+    for key in list(filter(_is_setting, state)):
+        if type(value := state[key]) in _PLAIN:
+            settings.append(f"{key}={value}")
     if "bias" in state["_parameters"]:
-        settings.append(("bias", state["_parameters"]["bias"] is not None))
-    return ", ".join([f"{key}={value}" for key, value in settings if type(value) in _PLAIN]) if settings else ""
+        settings.append(f"bias={state['_parameters']['bias'] is not None}")
+    return ", ".join(settings)
 
 
 def describe_nodes(nodes: Sequence[Found]) -> tuple[Node, ...]:
-    """A node without weights is on the device of its children if they agree, else on its parent's."""
-    devices = [""] * len(nodes)
-    for index, weight in reversed(first_weights(nodes)):
-        devices[index] = "cpu" if weight.is_cpu else str(weight.device)
-    for index in reversed(range(len(nodes))):
-        if not devices[index] and nodes[index].declares and nodes[index].holds:
-            below = {devices[child] for child in nodes[index].declares} - {""}
-            devices[index] = below.pop() if len(below) == 1 else ""
-    described = []
-    for index, found in enumerate(nodes):
+    devices, described = _devices(nodes), []
+    for found, device in zip(nodes, devices, strict=True):
         details = mode = ""
         if found.holds and found.holds[0][1] is found.model:
             details = "" if found.compiled else _details(found.model.__dict__)
             mode = "train" if getattr(found.model, "training", False) else "eval"
-            for child in found.declares:
-                devices[child] = devices[child] or devices[index]
-        device = devices[index] or "cpu"
-        described.append(Node(found.name, found.type, tuple(found.declares), device, details, mode, found.opaque))
+        described.append(_node((found.name, found.type, found.declares, device or "cpu", details, mode, found.opaque)))
     return tuple(described)
 
 
-@cache
+def _devices(nodes: Sequence[Found]) -> list[str]:
+    """A module without weights is on the device of its children if they agree, else on its parent's."""
+    devices = ["" if w is None else "cpu" if w.is_cpu else str(w.device) for w in map(_first_weight, nodes)]
+    if {"", "cpu"}.issuperset(devices):
+        return devices
+    for index, found in reversed(list(enumerate(nodes))):
+        if not devices[index] and found.holds:
+            below = {devices[child] for child in found.declares} - {""}
+            devices[index] = below.pop() if len(below) == 1 else ""
+    for index, found in enumerate(nodes):
+        for child in found.declares if found.holds and found.holds[0][1] is found.model else ():
+            devices[child] = devices[child] or devices[index]
+    return devices
+
+
 def _processor() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
         for line in lines:
@@ -75,17 +80,22 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def configuration(nodes: Sequence[Node]) -> tuple[tuple[str, str], ...]:
-    settings = {
+@cache
+def _machine() -> dict[str, str]:
+    return {
         "graphprof": sys.modules["graphprof"].__version__,
         "python": platform.python_version(),
         "system": platform.system(),
         "cpu": _processor(),
         "cores": str(os.cpu_count()),
     }
+
+
+def configuration(nodes: Sequence[Node]) -> tuple[tuple[str, str], ...]:
+    settings = dict(_machine())
     if torch := loaded_torch():
         settings.update(torch=str(torch.__version__), threads=str(torch.get_num_threads()))
-        if gpus := {node.device for node in nodes if node.device.startswith("cuda")}:
+        if gpus := [device for device in {node.device for node in nodes} if device.startswith("cuda")]:
             names = sorted({torch.cuda.get_device_name(gpu) for gpu in gpus})
             settings.update(gpu=" / ".join(names), cuda=str(torch.version.cuda))
     return tuple(settings.items())

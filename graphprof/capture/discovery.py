@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from graphprof.capture.adapters import ENTRIES
 from graphprof.capture.kinds import Kind, class_attribute, is_method, state_of
 from graphprof.capture.search import Search
 from graphprof.core.errors import unknown
+from graphprof.core.recording import maker
 
 MAX_NODES = 200_000
 
@@ -24,22 +25,24 @@ class Entry(NamedTuple):
     is_relay: bool = False
 
 
+_entry = maker(Entry)
+
+
 class Found:
-    """A node while its object is alive. `holds` lists the modules and parameters whose weights are its own."""
+    """A node while its object is alive. Most nodes never change most of these."""
 
-    __slots__ = ("compiled", "declares", "entries", "given", "holds", "model", "name", "opaque", "prefix", "type")
+    given: tuple[int, ...] = ()  # The stages and dependencies that it declares, which no search finds.
+    holds: Sequence[tuple[str, Any]] = ()  # The modules whose weights are its own.
+    parameters: Sequence[tuple[str, Any]] = ()  # Its parameters that are in no module.
+    compiled = opaque = False
 
-    def __init__(self, name: str, type_name: str, model: Any = None) -> None:
+    def __init__(self, name: str, type_name: str, model: Any, entries: list[Entry]) -> None:
         self.name = name
         self.prefix = f"{name}."
         self.type = type_name
         self.model = model
-        self.declares: list[int] = []
-        self.given: list[int] = []  # The stages and dependencies among them, which no search finds.
-        self.entries: list[Entry] = []
-        self.holds: list[tuple[str, Any]] = []
-        self.compiled = False
-        self.opaque = False
+        self.entries = entries
+        self.declares: tuple[int, ...] = ()
 
 
 class Discovery:
@@ -69,9 +72,9 @@ class Discovery:
     def add_dependency(self, name: str, model: Any) -> None:
         if not self._search.is_model(model):
             raise no_entry(f"dependency {name!r}", model)
-        self.nodes[self.roots[0]].given.append(self._add(model, name))
+        self.nodes[self.roots[0]].given += (self._add(model, name),)
 
-    def add_node(self, name: str, type_name: str, model: Any = None) -> int:
+    def add_node(self, name: str, type_name: str, model: Any = None, entries: list[Entry] | None = None) -> int:
         if len(self.nodes) >= MAX_NODES:
             raise ValueError(f"{name!r} is past the limit of {MAX_NODES:,} models, stages and sections")
         unique = name
@@ -79,15 +82,14 @@ class Discovery:
             self._repeats[name] = self._repeats.get(name, 1) + 1
             unique = f"{name}~{self._repeats[name]}"
         self._by_name[unique] = len(self.nodes)
-        self.nodes.append(Found(unique, type_name, model))
+        self.nodes.append(Found(unique, type_name, model, entries or []))
         return len(self.nodes) - 1
 
     def search(self) -> None:
-        while self._searched < len(self.nodes):
-            node = self.nodes[self._searched]
-            self._searched += 1
+        for node in islice(self.nodes, self._searched, None):  # The list grows meanwhile.
             if node.model is not None:
                 self._search_node(node)
+        self._searched = len(self.nodes)
         self._search.barren.clear()
 
     def search_again(self) -> None:
@@ -109,7 +111,7 @@ class Discovery:
 
     def forget_models(self) -> None:
         for node in self.nodes:
-            node.model, node.entries, node.holds = None, [], []
+            node.model, node.entries, node.holds, node.parameters = None, [], (), ()
 
     def add_stage(self, path: str) -> None:
         """`path` is a method of a root, or follows a node's name or an attribute path from a root."""
@@ -132,45 +134,50 @@ class Discovery:
         for stage in map(self.nodes.__getitem__, owner.given):
             if stage.type == "stage" and stage.entries[0].holder is holder and stage.entries[0].method == method:
                 return
-        owner.given.append(self.add_node(name, "stage"))
-        owner.declares.append(owner.given[-1])
-        self.nodes[-1].entries.append(Entry(holder, method, method))
+        owner.given += (self.add_node(name, "stage", None, [Entry(holder, method, method)]),)
+        owner.declares += owner.given[-1:]
 
     def _add(self, model: Any, name: str, insist: bool = False) -> int:
         """A `configuration_key` outranks `name`, unless the user gave that."""
         if id(model) in self._by_id:
             return self._by_id[id(model)]
-        kind = self._search.kind(model)
-        entries = [Entry(model, method, method, method == kind.adapter.relay) for method in kind.entries_of(model)]
+        kind = self._search.kinds[type(model)]
+        entries = []
+        for method in kind.entries_of(model):
+            entries.append(_entry((model, method, method, method == kind.adapter.relay)))
+        state = state_of(model)
         if kind.adapter.wraps:
-            index = self._add(state_of(model)[kind.adapter.wraps], name, insist)
+            index = self._add(state[kind.adapter.wraps], name, insist)
             self.nodes[index].entries += [entry._replace(method=f"wrapped {entry.method}") for entry in entries]
         else:
-            key = state_of(model).get("configuration_key", kind.class_state.get("configuration_key"))
-            index = self.add_node(key if type(key) is str and key and not insist else name, kind.cls.__name__, model)
-            node = self.nodes[index]
-            node.entries = entries
+            key = state.get("configuration_key", kind.class_state.get("configuration_key"))
+            name = key if type(key) is str and key and not insist else name
+            index = self.add_node(name, kind.cls.__name__, model, entries)
             if kind.is_module:
-                _enter_module(node, kind)
+                _enter_module(self.nodes[index], kind, state)
         self._by_id[id(model)] = index
         return index
 
     def _search_node(self, node: Found) -> None:
         model, search = node.model, self._search
-        kind = search.kind(model)
+        kind = search.kinds[type(model)]
         if node.compiled:
             node.holds = [(f"{name}." if name else "", module) for name, module in model.named_modules()]
+            return
+        if kind.is_layer and not (model._modules or kind.attributes(model)):  # As most nodes are.
+            node.declares, node.holds = node.given, [("", model)]
             return
         for stage in kind.adapter.stages:
             if has_method(model, stage):
                 self._add_stage(node, model, stage, node.prefix + stage)
-        declares = node.given[:]
+        declares = list(node.given)
         declared = state_of(model).get("model_dependencies", kind.class_state.get("model_dependencies"))
         if declared is not None and has_method(declared, "items"):
             declares += [self._add(child, str(key)) for key, child in declared.items() if search.is_model(child)]
-        contents = search.contents(model, declared)
+        contents = search.contents(model, kind, declared)
         declares += [self._add(child, node.prefix + path) for path, child in contents.models]
-        node.declares, node.holds, node.opaque = declares, contents.holds, kind.adapter.opaque or contents.matrices
+        node.declares, node.holds, node.parameters = tuple(declares), contents.holds, contents.parameters
+        node.opaque = kind.adapter.opaque or contents.matrices
         # `self.embed = encoder.encode` was bound before any patch, so it needs one of its own.
         for holder, attribute, method in contents.aliases:
             entries = self.nodes[self._by_id[id(method.__self__)]].entries if self.knows(method.__self__) else []
@@ -180,10 +187,9 @@ class Discovery:
                 entries.append(Entry(holder, attribute, name))
 
 
-def _enter_module(node: Found, kind: Kind) -> None:
+def _enter_module(node: Found, kind: Kind, state: dict[str, Any]) -> None:
     """Add the ways into a torch module that bypass `forward` or run code around it."""
-    state = node.model.__dict__
-    node.compiled = kind.is_compiled or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
+    node.compiled = kind.is_compiled or ("forward" in state and hasattr(state["forward"], "_torchdynamo_orig_callable"))
     # The work of a hook, such as applying a pruning mask, is its module's.
     surrounded = state.get("_forward_pre_hooks") or state.get("_forward_hooks") or kind.rewrites_forward
     if state.get("_compiled_call_impl") is not None:  # After `module.compile()`.

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
+import gc
 import logging
 import sys
 from collections import UserDict, UserList, deque
+from itertools import filterfalse
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -98,6 +100,7 @@ class Kind:
             self.entries = []
         elif self.is_compiled:
             self.entries = ["__call__"] if "ScriptModule" in names else ["__call__", "forward"]
+        self.is_layer = self.is_module and not (adapter or self.is_collection or self.class_state)
         self.is_surely_model = self.is_module or adapter is not None or not _COMMON_NAMES.issuperset(self.entries)
 
     def _enters(self, name: str, member: Any) -> bool:
@@ -112,6 +115,7 @@ class Kind:
         if not self.may_be_model or self.is_compiled or (self.is_module and self.entries):
             return self.entries
         state = state_of(thing)
+        # A callable object under an entry's name is a sub-model, as in `self.transform = Normalize()`.
         held = [
             name
             for name in self.entry_names[1:]
@@ -122,14 +126,12 @@ class Kind:
 
     def attributes(self, thing: Any) -> list[tuple[str, Any]]:
         """The attributes that might hold something."""
-        skipped = _MODULE_STATE if self.is_module else ()
-        found = [
-            (name, value)
-            for name, value in state_of(thing).copy().items()
-            if name not in skipped
-            and type(value) not in SCALARS
-            and not (type(value) is tuple and len(value) < 8 and SCALARS.issuperset(map(type, value)))
-        ]
+        state = state_of(thing)
+        if self.is_module:  # What the collector does not track, such as a tuple of sizes, holds no model.
+            names = list(filterfalse(_MODULE_STATE.__contains__, state))
+            found = [(name, value) for name in names if gc.is_tracked(value := state.get(name))]
+        else:
+            found = [(name, value) for name, value in state.copy().items() if type(value) not in SCALARS]
         for name, slot in self.slots.items():
             try:
                 found.append((name, slot.__get__(thing)))
@@ -138,4 +140,6 @@ class Kind:
         return found
 
 
-# A callable object under an entry's name is a sub-model, as in `self.transform = Normalize()`.
+class Kinds(dict[type, Kind]):
+    def __missing__(self, cls: type) -> Kind:
+        return self.setdefault(cls, Kind(cls))

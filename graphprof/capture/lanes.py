@@ -81,6 +81,7 @@ class Lane:
     """`top` is the innermost call. `anchor` is the innermost one that has told the context of itself."""
 
     __slots__ = ("anchor", "clock", "host", "log", "run", "serial", "thread", "top", "track")
+    session = None  # What a metered call has in this place.
 
     def __init__(self, run: Run, caller: Frame | None, track: Track) -> None:
         self.run, self.track = run, track

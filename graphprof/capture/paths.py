@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing
+from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing, maker
 
 FLAG_BITS = 4
 OTHER_SHAPES = "other shapes"
 _SPARE_PATHS = 10_000
 _PATHS_PER_NODE = 8
+_path = maker(Path)
 Key = tuple[int, int, str]  # parent, node, shapes
 
 
@@ -26,10 +27,23 @@ class Site:
 class Place:
     """A call path, with the model that is running there and those of its methods that are in progress."""
 
-    __slots__ = ("announces", "borrowed", "methods", "model", "path", "routes", "shortcuts", "slot", "steps", "way_in")
+    __slots__ = (
+        "announces",
+        "borrowed",
+        "methods",
+        "model",
+        "node",
+        "path",
+        "routes",
+        "shortcuts",
+        "slot",
+        "steps",
+        "way_in",
+    )
 
-    def __init__(self, path: int, model: int, methods: tuple[str, ...], announces: bool = True) -> None:
-        self.path, self.model, self.methods = path, model, methods
+    def __init__(self, path: int, node: int, model: int, methods: tuple[str, ...], announces: bool = True) -> None:
+        self.path, self.node = path, node
+        self.model, self.methods = model, methods
         self.slot = path << FLAG_BITS
         self.borrowed = False
         # Setting the context variable is a third of a call's cost, and only other threads and tasks need
@@ -51,7 +65,7 @@ class Place:
 
     def with_method(self, method: str) -> Place:
         if method not in self.steps:
-            self.steps[method] = Place(self.path, self.model, (*self.methods, method))
+            self.steps[method] = Place(self.path, self.node, self.model, (*self.methods, method))
         return self.steps[method]
 
 
@@ -65,14 +79,14 @@ class PathTable:
     def __init__(self, nodes: int) -> None:
         self.keys: list[Key] = []
         self.depths: list[int] = []
-        self.top = Place(NO_PARENT, NO_PARENT, ())
+        self.top = Place(NO_PARENT, NO_PARENT, NO_PARENT, ())
         self.layers: dict[Any, Site] = {}
         self._with_shortcuts: set[Place] = set()
         self._budget = _SPARE_PATHS + _PATHS_PER_NODE * nodes
         self._index: dict[Key, int] = {}
         self._lenders: dict[Key, int] = {}
         self._lent_up_to = 0
-        self._borrowed: dict[tuple[int, int, tuple[str, ...]], Place] = {}
+        self._borrowed: dict[tuple[int, int, int, tuple[str, ...]], Place] = {}
 
     def allow(self, nodes: int) -> None:
         self._budget += _PATHS_PER_NODE * nodes
@@ -96,7 +110,7 @@ class PathTable:
         if len(self.keys) >= self._budget and key not in self._index:
             key = caller.path, site.node, shapes and OTHER_SHAPES
             if (lender := self._lender(key)) is not None:
-                lent = lender, model, methods
+                lent = lender, site.node, model, methods
                 place = self._borrowed.get(lent) or self._borrowed.setdefault(lent, Place(*lent))
                 place.borrowed = True
                 return place
@@ -107,7 +121,7 @@ class PathTable:
             self._index[key] = path
             self.depths += (0 if caller is self.top else self.depths[caller.path] + 1,)
             self.keys += (key,)
-        place = Place(path, model, methods, site.method != "forward")
+        place = Place(path, site.node, model, methods, site.method != "forward")
         return caller.steps.setdefault((site, key[2]) if shapes else site, place)
 
     def _lender(self, key: Key) -> int | None:
@@ -128,18 +142,16 @@ def used_paths(
     """The paths that have figures, renumbered. The table also holds those of runs that were reset or are in flight."""
     untimed, unmetered = Timing(), Metering()
     timings = timings + [untimed] * (len(keys) - len(timings))
-    used = [timing != untimed or index in meterings for index, timing in enumerate(timings)]
-    for run in timeline if not all(used) else ():
-        for index in run.path:
-            used[index] = True
-    for index in reversed(range(len(keys))):
-        if used[index] and keys[index][0] != NO_PARENT:
-            used[keys[index][0]] = True
-    moved, paths = {NO_PARENT: NO_PARENT}, list[Path]()
-    for index, (parent, node, shapes) in enumerate(keys):
-        if used[index]:
-            moved[index] = len(paths)
-            paths.append(Path(moved[parent], node, shapes, timings[index], meterings.get(index, unmetered)))
-    if len(paths) < len(keys):
-        timeline = tuple(run._replace(path=tuple(map(moved.__getitem__, run.path))) for run in timeline)
-    return tuple(paths), timeline
+    paths = [_path((*key, timings[index], meterings.get(index, unmetered))) for index, key in enumerate(keys)]
+    unused = {index for index in set(range(len(keys))).difference(meterings) if timings[index] == untimed}
+    for run in timeline if unused else ():
+        unused.difference_update(run.path)
+    for index in reversed(range(len(keys)) if unused else ()):
+        if index not in unused:
+            unused.discard(keys[index][0])
+    if not unused:
+        return tuple(paths), timeline
+    kept = [index for index in range(len(keys)) if index not in unused]
+    moved = {old: new for new, old in enumerate([NO_PARENT, *kept], NO_PARENT)}
+    timeline = tuple(run._replace(path=tuple(map(moved.__getitem__, run.path))) for run in timeline)
+    return tuple(paths[index]._replace(parent=moved[keys[index][0]]) for index in kept), timeline

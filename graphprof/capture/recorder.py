@@ -13,7 +13,7 @@ from typing import Any
 from graphprof.capture.devices import EventClock
 from graphprof.capture.lanes import Clock, Frame, Lane, Run, Stream, current_track, this_thread
 from graphprof.capture.ledger import Ledger
-from graphprof.capture.paths import PathTable, Site
+from graphprof.capture.paths import PathTable, Place, Site
 from graphprof.capture.pieces import UNRECORDED, Continuation, FramedPiece, Piece, TimedPiece
 from graphprof.capture.shapes import describe_arguments
 from graphprof.capture.torchstate import is_no_real_call
@@ -29,7 +29,7 @@ NESTED, AWAITED, APART = range(3)
 class _Nowhere:
     """The lane of a context that is in no call."""
 
-    top = anchor = None
+    top = anchor = session = None
 
 
 class Recorder:
@@ -87,12 +87,20 @@ class Recorder:
             return UNRECORDED
         before = self.frame.get()
         caller = caller or before
-        if (root := self._root) is not None and caller[1].anchor is not caller:
-            caller = _fostered(caller, root)
+        if caller[1].anchor is not caller and self._root is not None:
+            caller = _fostered(caller, self._root)
         host = caller[1]
-        metered = type(host) is not Lane and host is not _Nowhere
-        if metered and not (host.session.active or host.session.still_active()):
-            caller, host, metered = self.idle, _Nowhere, False
+        if host.session is not None:
+            if not (host.session.active or host.session.still_active()):
+                caller, host = self.idle, _Nowhere
+            elif caller[0].continues(site) and host.is_open(caller):
+                return Continuation(self, before, caller, site.method, False)
+            else:
+                piece = host.session.piece(
+                    caller, self._place(caller[0], site, args, kwargs, stream), args, kwargs, stream
+                )
+                return self._note_root(piece) if host is host.session else piece
+
         on_lane = host.anchor is before and host.thread == threading.get_ident()
         track = None
         if on_lane:
@@ -105,20 +113,10 @@ class Recorder:
         nests = on_lane and (manner == NESTED or (manner == AWAITED and track == host.track))
         if caller[0].continues(site) and (on_lane or host.is_open(caller)):
             return Continuation(self, before, caller, site.method, nests)
-        if not (metered or on_lane) and self._cannot_time(args, host is _Nowhere):
+        if not on_lane and self._cannot_time(args, host is _Nowhere):
             return UNRECORDED
 
-        shapes = ""
-        if self.shapes:
-            shapes = stream.shapes if stream and stream.parts else describe_arguments(args, kwargs)
-            if stream:
-                stream.shapes = shapes
-        place = caller[0].steps.get((site, shapes) if shapes else site)
-        if place is None:
-            with self.lock:
-                place = self.table.step(caller[0], site, shapes)
-        if metered:
-            return self._note_root(host.session.piece(caller, place, args, kwargs, stream))
+        place = self._place(caller[0], site, args, kwargs, stream)
         if nests and not place.borrowed:
             lane = host
             if not self.shapes:
@@ -136,8 +134,19 @@ class Recorder:
             lane = Lane(host.run, caller, track or current_track(self))
         return TimedPiece(self, before, caller, place, lane)
 
+    def _place(self, caller: Place, site: Site, args: Any, kwargs: Any, stream: Stream | None) -> Place:
+        shapes = ""
+        if self.shapes:
+            shapes = stream.shapes if stream and stream.parts else describe_arguments(args, kwargs)
+            if stream:
+                stream.shapes = shapes
+        if (place := caller.steps.get((site, shapes) if shapes else site)) is not None:
+            return place
+        with self.lock:
+            return self.table.step(caller, site, shapes)
+
     def _note_root(self, piece: FramedPiece) -> Piece:
-        if self.exclusive and piece.caller[0] is self.table.top:
+        if self.exclusive:
             self._root = piece
         return piece
 

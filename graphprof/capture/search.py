@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from graphprof.capture.kinds import COLLECTIONS, Kind, class_attribute, state_of
+from graphprof.capture.kinds import COLLECTIONS, Kind, Kinds, class_attribute, state_of
 from graphprof.capture.torchstate import loaded_torch
 
 _PROBE = 2_000  # Items in a row without a model, after which an attribute counts as data.
@@ -17,42 +17,41 @@ _MAX_HELPERS = 2  # How many objects that are no models may stand between a mode
 
 
 class Contents:
-    __slots__ = ("aliases", "holds", "matrices", "model", "models", "seen")
+    __slots__ = ("aliases", "holds", "in_module", "matrices", "model", "models", "parameters", "seen")
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, in_module: bool, skipped: Any) -> None:
+        self.model, self.in_module = model, in_module
         self.models: list[tuple[str, Any]] = []
-        self.holds: list[tuple[str, Any]] = []  # The modules and parameters whose weights are the model's own.
+        self.holds: list[tuple[str, Any]] = []  # The modules whose weights are the model's own.
+        self.parameters: list[tuple[str, Any]] = []  # Those that are in no module.
         self.aliases: list[tuple[Any, str, MethodType]] = []  # Other models' methods, kept in attributes.
         self.matrices = False  # Whether it keeps NumPy matrices, and so probably computes outside torch.
-        self.seen = {id(model)}
+        self.seen = {id(model), id(skipped)}
+
+    def count(self) -> int:
+        return len(self.models) + len(self.holds) + len(self.parameters)
 
 
 class Search:
     def __init__(self, clock: Any) -> None:
         self._clock = clock  # Callable, but recording it would never end.
-        self._kinds: dict[type, Kind] = {}
+        self.kinds = Kinds()
         self.barren: dict[int, Any] = {}  # Holds the objects too, so that no id is used twice.
         self._budget = 0
         self._parameter = torch.nn.Parameter if (torch := loaded_torch()) else ()
 
-    def kind(self, thing: Any) -> Kind:
-        cls = type(thing)
-        return self._kinds.get(cls) or self._kinds.setdefault(cls, Kind(cls))
-
     def is_model(self, thing: Any) -> bool:
-        kind = self.kind(thing)
+        kind = self.kinds[type(thing)]
         return thing is not self._clock and bool(kind.entries_of(thing) or kind.adapter.wraps or kind.adapter.stages)
 
-    def contents(self, model: Any, skipped: Any) -> Contents:
-        found = Contents(model)
-        found.seen.add(id(skipped))
-        self._inside(found, model, self.kind(model), "", 0, 0)
+    def contents(self, model: Any, kind: Kind, skipped: Any) -> Contents:
+        found = Contents(model, kind.is_module, skipped)
+        self._inside(found, model, kind, "", 0, 0)
         return found
 
     def follow(self, thing: Any, path: str) -> Any:
         for step in path.split(".") if path else ():
-            kind = self.kind(thing)
+            kind = self.kinds[type(thing)]
             modules = state_of(thing).get("_modules", {}) if kind.is_module else {}
             members = _items(thing, 0, _base(thing).__len__(thing)) if kind.is_collection else kind.attributes(thing)
             thing = {**dict(members), **modules}.get(step)
@@ -66,7 +65,7 @@ class Search:
         else:
             members = kind.attributes(thing) + (_items(thing, 0, _PROBE) if kind.is_collection else [])
             for label, child in list(thing._modules.items()) if kind.is_module else ():
-                if (child_kind := self.kind(child)).entries and child is not found.model:
+                if (child_kind := self.kinds[type(child)]).entries and child is not found.model:
                     found.models.append((path + label, child))
                 elif child_kind.is_module:
                     self._visit(found, child, path + label, depth, helpers)
@@ -81,7 +80,7 @@ class Search:
         """Inside a helper or a `crowd`, a method as common as `encode` or `__call__` does not make a model."""
         if type(thing) is MethodType:
             thing = thing.__self__
-        kind, in_module = self.kind(thing), self.kind(found.model).is_module
+        kind, in_module = self.kinds[type(thing)], found.in_module
         if kind.may_be_model and self.is_model(thing) and (kind.is_surely_model or not (helpers or crowd)):
             # A layer may keep the network that it is part of in a list, so that torch does not register it.
             owns_holder = in_module and kind.is_module and any(module is found.model for module in thing.modules())
@@ -89,7 +88,7 @@ class Search:
                 found.models.append((path, thing))
         elif issubclass(kind.cls, self._parameter):
             if not in_module:  # A module's own are in `_parameters`.
-                found.holds.append((path, thing))
+                found.parameters.append((path, thing))
         elif kind.cls is ndarray:
             found.matrices |= not in_module and thing.ndim > 1 and thing.dtype.kind == "f"
         else:
@@ -99,12 +98,12 @@ class Search:
             if id(thing) in found.seen or id(thing) in self.barren or (depth >= _MAX_NESTING and not kind.is_module):
                 return
             found.seen.add(id(thing))
-            before = len(found.models) + len(found.holds)
+            before = found.count()
             if kind.is_collection:
                 self._collection(found, thing, path, depth + 1, helpers)
             else:
                 self._inside(found, thing, kind, f"{path}.", depth + 1, helpers + is_helper)
-            if not depth and not (in_module and kind.is_record) and before == len(found.models) + len(found.holds):
+            if not depth and not (in_module and kind.is_record) and before == found.count():
                 self.barren[id(thing)] = thing
 
     def _collection(self, found: Contents, thing: Any, path: str, depth: int, helpers: int) -> None:

@@ -6,12 +6,14 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import compress, repeat
+from operator import attrgetter, mul
 from typing import Any, NamedTuple
 
 from graphprof.core.durations import Durations, pool
 from graphprof.core.errors import unknown
-from graphprof.core.graph import Dag, Edge, Holdings, Size
-from graphprof.core.recording import NO_PARENT, Metering, OpCount, Recording, Timing
+from graphprof.core.graph import Dag, Edge, Holdings
+from graphprof.core.recording import NO_PARENT, Metering, OpCount, Path, Recording, Timing, columns, maker
 
 
 class Cost(NamedTuple):
@@ -24,50 +26,55 @@ class Cost(NamedTuple):
     params: int = 0
 
 
+_cost = maker(Cost)
+_MACS, _OTHER_FLOPS, _OPAQUE = map(attrgetter, ("macs", "other_flops", "opaque"))
+
+
 def add_costs(costs: Iterable[Sequence[int]]) -> Cost:
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
 class Analysis:
+    """Most of its lists have an entry for each path."""
+
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        paths = recording.paths
-        self.timed = any(path.timing.calls or path.timing.total_ns for path in paths)
+        parents, self.node_of, _, self.timings, self.meterings = columns(recording.paths, Path)
+        self.calls, _, self.total_ns, net_ns, critical_ns, *_ = columns(self.timings, Timing)
+        self.metered_calls, ops, *_ = columns(self.meterings, Metering)
+        self.parent_of = (*parents, NO_PARENT)
+        self.timed = any(self.calls) or any(self.total_ns)
         self.metered = recording.metered_runs > 0
         self.weighed = recording.weights is not None
-        self.paths_of: list[list[int]] = [[] for _ in recording.nodes]
-        self.children: list[list[int]] = [[] for _ in paths]
-        self.root_paths: list[int] = []
-        self.own: list[Cost] = []
-        # A path's meters are per run of its own root. Counting in 1 / run_unit of a run keeps them whole.
+        self.overlaps = net_ns != critical_ns
+        self.paths_of = _group(self.node_of, len(recording.nodes))
+        *self.children, self.root_paths = _group(parents, len(parents) + 1)
+        self.root_ns = sum(map(self.total_ns.__getitem__, self.root_paths))
+
+        self.run_unit, self.scale = self._scales()
+        macs = list(map(mul, [sum(map(_MACS, own)) for own in ops], self.scale))
+        other = map(mul, [sum(map(_OTHER_FLOPS, own)) for own in ops], self.scale)
+        flops = list(map(self.flops, macs, other))
+        self.own = list(map(_cost, zip(net_ns, critical_ns, macs, flops, repeat(0))))
+        self.macs_below, self.flops_below = self.sum_below(macs), self.sum_below(flops)
+
+    def _scales(self) -> tuple[int, list[int]]:
+        """A path's meters are per run of its own root. Counting in a fraction of a run keeps them whole."""
         root_runs: Counter[int] = Counter()
-        for path in paths:
-            if path.parent == NO_PARENT:
-                root_runs[path.node] += path.metering.calls
-        runs = {at: p.metering.runs or root_runs[p.node] or 1 for at, p in enumerate(paths) if p.parent == NO_PARENT}
-        self.run_unit = math.lcm(*runs.values())
-        self.scale: list[int] = []
-        for index, (parent, node, _, timing, metering) in enumerate(paths):
-            scale = self.run_unit // runs[index] if parent == NO_PARENT else self.scale[parent]
-            self.scale.append(scale)
-            self.paths_of[node].append(index)
-            (self.root_paths if parent == NO_PARENT else self.children[parent]).append(index)
-            macs = other = 0
-            for op in metering.ops:
-                macs += op.macs * scale
-                other += op.other_flops * scale
-            self.own.append(Cost(timing.net_ns, timing.critical_ns, macs, self.flops(macs, other)))
-        self.macs_below = self.sum_below(cost.macs for cost in self.own)
-        self.flops_below = self.sum_below(cost.flops for cost in self.own)
-        self.root_ns = sum(paths[index].timing.total_ns for index in self.root_paths)
+        for root in self.root_paths:
+            root_runs[self.node_of[root]] += self.metered_calls[root]
+        runs = {root: self.meterings[root].runs or root_runs[self.node_of[root]] or 1 for root in self.root_paths}
+        unit, scale = math.lcm(*runs.values()), [1] * len(self.node_of)
+        for index in range(len(scale) if len(set(runs.values())) > 1 else 0):
+            scale[index] = unit // runs[index] if index in runs else scale[self.parent_of[index]]
+        return unit, scale
 
     def sum_below(self, amounts: Iterable[int]) -> list[int]:
         """For each path, its own amount plus those of all the paths it leads to."""
-        sums, paths = list(amounts), self.recording.paths
-        for index in reversed(range(len(paths))):
-            if (parent := paths[index].parent) != NO_PARENT:
-                sums[parent] += sums[index]
-        return sums
+        sums, parents = [*amounts, 0], self.parent_of
+        for index in reversed(range(len(sums) - 1) if any(sums) else ()):
+            sums[parents[index]] += sums[index]
+        return sums[:-1]
 
     def flops(self, macs: int, other_flops: int) -> int:
         return self.recording.flops_per_mac * macs + other_flops
@@ -90,10 +97,6 @@ class Analysis:
         return {node.name: index for index, node in enumerate(self.recording.nodes)}
 
     @cached_property
-    def overlaps(self) -> bool:
-        return any(cost.ns != cost.critical_ns for cost in self.own)
-
-    @cached_property
     def outermost(self) -> list[bool]:
         """For each path, whether no caller above it is the same node: recursion's time counts once."""
         flags = [True] * len(self.own)
@@ -110,19 +113,23 @@ class Analysis:
         return flags
 
     @cached_property
+    def _callers(self) -> list[int]:
+        """The node that each path's calls come from."""
+        return list(map((*self.node_of, NO_PARENT).__getitem__, self.parent_of[:-1]))
+
+    @cached_property
     def call_edges(self) -> dict[Edge, list[int]]:
-        paths = self.recording.paths
         edges: dict[Edge, list[int]] = {}
-        for index, path in enumerate(paths):
-            if path.parent != NO_PARENT:
-                edges.setdefault((paths[path.parent].node, path.node), []).append(index)
+        for index, edge in enumerate(zip(self._callers, self.node_of, strict=True)):
+            edges.setdefault(edge, []).append(index)
         return edges
 
     @cached_property
     def dag(self) -> Dag:
         nodes = self.recording.nodes
-        declared = ((index, child) for index, node in enumerate(nodes) for child in node.declares)
-        return Dag(len(nodes), self.call_edges, declared)
+        called = compress(zip(self._callers, self.node_of, strict=True), map(NO_PARENT.__ne__, self._callers))
+        declared = [(index, child) for index, node in enumerate(nodes) for child in node.declares]
+        return Dag(len(nodes), called, declared)
 
     @cached_property
     def holdings(self) -> Holdings:
@@ -130,19 +137,27 @@ class Analysis:
 
     @cached_property
     def whole(self) -> Share:
-        net = add_costs([*self.own, Cost(params=sum(self.holdings.owned_params))])
-        tops = [node for node, parents in enumerate(self.dag.parents) if not parents]
-        called = [self.recording.paths[index].node for index in self.root_paths]
+        sizes = {measure: sum(amounts) for measure, amounts in self.holdings.amounts.items()}
+        called = [self.node_of[index] for index in self.root_paths]
+        net = add_costs([*self.own, Cost(params=sizes["params"])])
         share = Share(self, list(dict.fromkeys(called or self.recording.roots)), self.root_paths, net)
-        share.size = self.holdings.below(tops)
+        share.sizes.update(sizes)
         return share
 
     def share(self, node: int, paths: Sequence[int] | None = None) -> Share:
         """The node's calls on `paths`, by default on all of its paths."""
         if paths is None:
             paths = self.paths_of[node]
-        net = add_costs([Cost(params=self.holdings.owned_params[node]), *(self.own[index] for index in paths)])
+        net = add_costs([Cost(params=self.holdings.owned_params[node]), *map(self.own.__getitem__, paths)])
         return Share(self, [node], paths, net, [index for index in paths if self.outermost[index]])
+
+
+def _group(keys: Iterable[int], size: int) -> list[list[int]]:
+    """For each key, the positions that have it."""
+    groups: list[list[int]] = [[] for _ in range(size)]
+    for position, key in enumerate(keys):
+        groups[key].append(position)
+    return groups
 
 
 class Share:
@@ -164,20 +179,20 @@ class Share:
         self.analysis = analysis
         self.nodes = nodes
         self.paths = paths
-        self.top = paths if top is None else top
+        self.top = top = paths if top is None else top
         self.net = net
         self.fixed = fixed or {}
-        recorded = analysis.recording.paths
-        self.timings: list[Timing] = [recorded[index].timing for index in paths]
-        self.meterings: list[Metering] = [recorded[index].metering for index in paths]
-        self.calls = sum([timing.calls for timing in self.timings])
-        self.metered_calls = sum([metering.calls for metering in self.meterings])
-        self.total_ns = sum([recorded[index].timing.total_ns for index in self.top])
-        self.macs = sum([analysis.macs_below[index] for index in self.top])
-        self.flops = sum([analysis.flops_below[index] for index in self.top])
-        opaque = bool(nodes) and all(analysis.recording.nodes[node].opaque for node in nodes)
+        self.sizes: dict[str, int] = {}
+        self.timings: list[Timing] = list(map(analysis.timings.__getitem__, paths))
+        self.meterings: list[Metering] = list(map(analysis.meterings.__getitem__, paths))
+        self.calls = sum(map(analysis.calls.__getitem__, paths))
+        self.metered_calls = sum(map(analysis.metered_calls.__getitem__, paths))
+        self.total_ns = sum(map(analysis.total_ns.__getitem__, top))
+        self.macs = sum(map(analysis.macs_below.__getitem__, top))
+        self.flops = sum(map(analysis.flops_below.__getitem__, top))
+        opaque = bool(nodes) and all(map(_OPAQUE, map(analysis.recording.nodes.__getitem__, nodes)))
         self.timed = analysis.timed and bool(nodes)
-        self.weighed = analysis.weighed and bool(nodes) and not (opaque and not self.size.params)
+        self.weighed = analysis.weighed and bool(nodes) and not (opaque and not self.size("params"))
         # Calls that were timed but never metered have an unknown cost; a node that never ran has none.
         self.metered = (
             analysis.metered and bool(self.metered_calls or not self.calls) and not (opaque and not self.flops)
@@ -187,6 +202,8 @@ class Share:
     def durations(self) -> Durations:
         return pool(timing.durations for timing in self.timings)
 
-    @cached_property
-    def size(self) -> Size:
-        return self.analysis.holdings.below(self.nodes)
+    def size(self, measure: str) -> int:
+        """The distinct weights below the nodes, by one of `Holdings.amounts`."""
+        if measure not in self.sizes:
+            self.sizes[measure] = self.analysis.holdings.below(self.nodes, measure)
+        return self.sizes[measure]

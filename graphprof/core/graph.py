@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from operator import add
-from typing import NamedTuple
+from functools import cached_property
+from itertools import chain
+from operator import itemgetter, mul, not_
 
-from graphprof.core.recording import Recording
+from graphprof.core.recording import NO_PARENT, Recording, Weight, columns
 
 Edge = tuple[int, int]
 
@@ -30,7 +31,7 @@ class Dag:
             self.top_down = self._sorted()
 
     def _sorted(self) -> list[int]:
-        waiting = [len(parents) for parents in self.parents]
+        waiting = list(map(len, self.parents))
         order = [node for node, count in enumerate(waiting) if not count]
         for node in order:
             for child in self.children[node]:
@@ -85,68 +86,92 @@ def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int
     return seen
 
 
-class Size(NamedTuple):
-    params: int = 0
-    trainable: int = 0
-    pruned: int = 0
-    param_bytes: int = 0
-    buffer_bytes: int = 0
+def outermost(members: Sequence[int], above: Sequence[int]) -> Sequence[int]:
+    """The members of a forest that do not lie below another of them. `above` ends with an entry for NO_PARENT."""
+    ancestors: set[int] = set()
+    level = set(members)
+    while level := set(map(above.__getitem__, level)) - ancestors:
+        ancestors |= level
+    if ancestors.isdisjoint(members):
+        return members
+    covered = dict.fromkeys(members, True) | {NO_PARENT: False}
+    for member in members:
+        steps = [above[member]]
+        while steps[-1] not in covered:
+            steps.append(above[steps[-1]])
+        covered.update(dict.fromkeys(steps, covered[steps[-1]]))
+    return [member for member in members if not covered[above[member]]]
 
 
 class Holdings:
-    """Distinct weights below any nodes.
+    """Distinct weights below any nodes, by one of the measures in `amounts`.
 
     What only one chain of parents leads to is summed up the tree once. Shared nodes and tied weights travel
-    up as sets, so the work follows the amount of sharing and not the square of the model.
+    up as sets of units, so the work follows the amount of sharing and not the square of the model.
     """
 
     def __init__(self, recording: Recording, dag: Dag) -> None:
-        self._parents = parents = dag.parents
-        self.owned_params = [0] * len(parents)
-        self._private = [[0] * len(Size._fields) for _ in parents]  # Tied weights follow the nodes in this list.
+        _, holders, kinds, _, elements, sizes, pruned, _ = columns(recording.weights or (), Weight)
+        is_parameter = list(map("buffer".__ne__, kinds))
+        self.amounts = {
+            "params": list(map(mul, elements, is_parameter)),
+            "trainable": list(map(mul, elements, map("trainable".__eq__, kinds))),
+            "pruned": list(map(mul, pruned, is_parameter)),
+            "param_bytes": list(map(mul, sizes, is_parameter)),
+            "buffer_bytes": list(map(mul, sizes, map(not_, is_parameter))),
+        }
+        self._dag, self._sums = dag, dict[str, list[int]]()
+        self._units = list(map(itemgetter(0), holders))  # A weight's node or, if it is tied, a unit of its own.
+        self.owned_params = _add_up(self.amounts["params"], self._units, len(dag.parents))
+        self._above = [parents[0] if len(parents) == 1 else NO_PARENT for parents in dag.parents]
         self._shared: dict[int, set[int]] = {}
-        for _, nodes, kind, _, elements, size, pruned, _ in recording.weights or ():
-            sums = self._private[nodes[0]]
-            if len(nodes) > 1:
-                for node in nodes:
-                    self._shared.setdefault(node, set()).add(len(self._private))
-                self._private.append(sums := [0] * len(Size._fields))
-            if kind == "buffer":
-                sums[4] += size
-            else:
-                self.owned_params[nodes[0]] += elements
-                sums[0] += elements
-                sums[1] += elements if kind == "trainable" else 0
-                sums[2] += pruned
-                sums[3] += size
-        for node in reversed(dag.top_down) if recording.weights else ():
-            shared, above = self._shared.get(node, ()), parents[node]
-            if len(above) == 1 and any(self._private[node]):
-                self._private[above[0]] = list(map(add, self._private[above[0]], self._private[node]))
-            for parent in above if shared or len(above) > 1 else ():
-                self._shared.setdefault(parent, set()).update(shared, [node] if len(above) > 1 else ())
+        for weight in [at for at, nodes in enumerate(holders) if len(nodes) > 1]:
+            self._units[weight] = len(self._above)
+            self._above.append(NO_PARENT)
+            for node in holders[weight]:
+                self._shared.setdefault(node, set()).add(self._units[weight])
+        self._above.append(NO_PARENT)
+        for node in reversed(dag.top_down) if holders else ():
+            if node in self._shared or self._above[node] == NO_PARENT:
+                parents = dag.parents[node]
+                for parent in parents:
+                    self._shared.setdefault(parent, set()).update(
+                        self._shared.get(node, ()), [node] * (len(parents) > 1)
+                    )
 
-    def params_below(self, node: int) -> int:
-        return self.below([node]).params if node in self._shared else self._private[node][0]
+    def _private(self, measure: str) -> list[int]:
+        if measure not in self._sums:
+            sums, above = _add_up(self.amounts[measure], self._units, len(self._above)), self._above
+            for node in reversed(self._dag.top_down):
+                sums[above[node]] += sums[node]
+            self._sums[measure] = sums
+        return self._sums[measure]
 
-    def below(self, nodes: Sequence[int]) -> Size:
-        units = set(nodes).union(*[self._shared[node] for node in nodes if node in self._shared])
-        counted = [self._private[unit] for unit in units if len(nodes) < 2 or not self._inside(unit, units)]
-        return Size._make(counted[0]) if len(counted) == 1 else Size(*map(sum, zip(*counted, strict=True)))
+    def below(self, nodes: Sequence[int], measure: str) -> int:
+        units = set(nodes).union(*filter(None, map(self._shared.get, nodes)))
+        counted = outermost(list(units), self._above) if len(nodes) > 1 else units
+        return sum(map(self._private(measure).__getitem__, counted))
 
-    def _inside(self, unit: int, units: set[int]) -> bool:
-        """Whether the private sum of another of `units` already holds this one."""
-        while unit < len(self._parents) and len(self._parents[unit]) == 1:
-            unit = self._parents[unit][0]
-            if unit in units:
-                return True
-        return False
+    @cached_property
+    def params_below(self) -> list[int]:
+        """For each node."""
+        params = self._private("params")[: len(self.owned_params)]
+        for node in self._shared:
+            params[node] = self.below([node], "params")
+        return params
+
+
+def _add_up(amounts: Iterable[int], places: Iterable[int], size: int) -> list[int]:
+    sums = [0] * size
+    for amount, place in zip(amounts, places, strict=True):
+        sums[place] += amount
+    return sums
 
 
 def declaration_counts(recording: Recording) -> list[int]:
     """By how many attribute paths each node is reached: the multiplier in other tools' parameter totals."""
     nodes = recording.nodes
-    declared = [child for node in nodes for child in node.declares]
+    declared = list(chain.from_iterable(node.declares for node in nodes))
     if len(set(declared)) == len(declared):
         return [1] * len(nodes)
     dag = Dag(len(nodes), (), ((index, child) for index, node in enumerate(nodes) for child in node.declares))

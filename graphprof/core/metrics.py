@@ -63,6 +63,10 @@ def _flop_rate(s: Share) -> float | None:
     return _ratio(flops, s.total_ns, 1e9) if flops else None
 
 
+def _params_pct(s: Share) -> float | None:
+    return _ratio(s.size("params"), s.analysis.whole.size("params"))
+
+
 def _output_bytes(s: Share) -> float:
     paths, scale = s.analysis.recording.paths, s.analysis.scale
     return s.analysis.per_run(sum(paths[index].metering.output_bytes * scale[index] for index in s.top))
@@ -96,13 +100,13 @@ _DEFINITIONS = [
     Metric("throughput", "Throughput", "/s", "time", lambda s: _ratio(s.durations.samples, s.durations.sum_ns, 1e9)),
     Metric("slowest_rank", "Slowest rank", "count", "time", lambda s: _slowest_rank(s)[0]),
     Metric("slowest_rank_s", "Its total", "s", "time", lambda s: _slowest_rank(s)[1]),
-    Metric("params", "Params", "amount", "parameters", lambda s: s.size.params),
+    Metric("params", "Params", "amount", "parameters", lambda s: s.size("params")),
     Metric("net_params", "Net params", "amount", "parameters", lambda s: s.net.params),
-    Metric("params_pct", "Params %", "%", "parameters", lambda s: _ratio(s.size.params, s.analysis.whole.size.params)),
-    Metric("trainable_params", "Trainable", "amount", "parameters", lambda s: s.size.trainable),
-    Metric("effective_params", "Effective", "amount", "parameters", lambda s: s.size.params - s.size.pruned),
-    Metric("param_bytes", "Param size", "B", "parameters", lambda s: s.size.param_bytes),
-    Metric("buffer_bytes", "Buffer size", "B", "parameters", lambda s: s.size.buffer_bytes),
+    Metric("params_pct", "Params %", "%", "parameters", _params_pct),
+    Metric("trainable_params", "Trainable", "amount", "parameters", lambda s: s.size("trainable")),
+    Metric("effective_params", "Effective", "amount", "parameters", lambda s: s.size("params") - s.size("pruned")),
+    Metric("param_bytes", "Param size", "B", "parameters", lambda s: s.size("param_bytes")),
+    Metric("buffer_bytes", "Buffer size", "B", "parameters", lambda s: s.size("buffer_bytes")),
     Metric("macs", "MACs", "amount", "compute", lambda s: s.analysis.per_run(s.macs)),
     Metric("net_macs", "Net MACs", "amount", "compute", lambda s: s.analysis.per_run(s.net.macs)),
     Metric("flops", "FLOPs", "amount", "compute", lambda s: s.analysis.per_run(s.flops)),

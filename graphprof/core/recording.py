@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from graphprof.core.durations import Durations
 
 NO_PARENT = -1
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+
+def maker(record: type[Record]) -> Callable[[Iterable[Any]], Record]:
+    """Builds a named tuple from all its fields without entering Python, for those made once per node or op."""
+    return partial(tuple.__new__, record)
+
+
+def columns(records: Sequence[Record], record: type[Record]) -> list[tuple[Any, ...]]:
+    """The records field by field, also when there are none."""
+    return list(zip(*records, strict=True)) or [()] * len(record._fields)  # type: ignore[attr-defined]
 
 
 class Node(NamedTuple):

@@ -43,19 +43,19 @@ def totals_of(analysis: Analysis) -> Totals:
     recording = analysis.recording
     values = read_all(analysis.whole)
     unknown_ops = Counter(f"{name} (outside any call)" for name in recording.outside_ops)
-    device_ns: Counter[str] = Counter()
-    for path in recording.paths:
-        node = recording.nodes[path.node]
-        device_ns[node.device] += path.timing.net_ns
-        if node.opaque and path.metering.calls and not node.declares:
-            unknown_ops[f"{node.type} (outside torch)"] += path.metering.calls
-        for op in path.metering.ops:
+    for index, metering in zip(analysis.node_of, analysis.meterings, strict=True):
+        if (node := recording.nodes[index]).opaque and metering.calls and not node.declares:
+            unknown_ops[f"{node.type} (outside torch)"] += metering.calls
+        for op in metering.ops:
             if not op.known:
                 unknown_ops[op.name] += op.calls
+    device_ns: Counter[str] = Counter()
+    for index, cost in zip(analysis.node_of, analysis.own, strict=True) if analysis.timed else ():
+        device_ns[recording.nodes[index].device] += cost.ns
 
     parameters = [weight for weight in recording.weights or () if weight.kind != "buffer"]
-    routes = declaration_counts(recording) if parameters else []
-    uses = [sum([routes[node] for node in weight.nodes]) for weight in parameters]
+    routes = (declaration_counts(recording) if parameters else []).__getitem__
+    tied = [(weight, uses) for weight in parameters if (uses := sum(map(routes, weight.nodes))) > 1]
     unused = [weight for weight in parameters if not weight.used]
     weighed, median, spread = analysis.weighed, values["p50_s"], values["iqr_s"]
     values.update(
@@ -65,8 +65,8 @@ def totals_of(analysis: Analysis) -> Totals:
         device_s={device: ns / 1e9 for device, ns in sorted(device_ns.items()) if ns},
         flops_per_mac=recording.flops_per_mac,
         unknown_ops=dict(sorted(unknown_ops.items())),
-        per_path_params=sum(w.elements * n for w, n in zip(parameters, uses, strict=True)) if weighed else None,
-        tied=tuple(weight.names for weight, count in zip(parameters, uses, strict=True) if count > 1),
+        per_path_params=analysis.whole.size("params") + sum(w.elements * (n - 1) for w, n in tied) if weighed else None,
+        tied=tuple(weight.names for weight, _ in tied),
         unused=tuple(weight.names[0] for weight in unused),
         unused_params=sum(weight.elements for weight in unused) if weighed else None,
         optimizer_bytes=recording.optimizer_bytes,

@@ -47,13 +47,14 @@ class Op:
 
     __slots__ = (
         "_composite", "_func", "_own_kernels", "_restored", "_run",
-        "allocates", "is_attention", "is_free", "is_view", "name", "rule",
+        "allocates", "is_attention", "is_free", "is_view", "name", "operands", "rule",
     )  # fmt: skip
     name: str
     is_view: bool
     allocates: bool
     is_attention: bool
     is_free: bool
+    operands: int | None  # How many of the first arguments may hold tensors that it uses.
     rule: rules.Rule | None
 
     def __init__(self, func: Any) -> None:
@@ -64,11 +65,14 @@ class Op:
         self._restored: Any = None
         if isinstance(func, torch._ops.HigherOrderOperator):
             self.name, self.is_view, self.allocates = f"higher_order.{func.name()}", False, True
+            self.operands = None
         else:
             self.name = rules.short_name(func._schema.name)
             # torch.tensor() builds its result out of sight and announces it through lift_fresh.
             fresh = self.name == "lift_fresh"
             self.is_view = not fresh and (func.is_view or rules.only_looks(self.name))
+            places = [at + 1 for at, arg in enumerate(func._schema.arguments) if "Tensor" in str(arg.type)]
+            self.operands = 1 if self.is_view else max(places, default=0)
             aliases = any(result.alias_info for result in func._schema.returns)
             self.allocates = fresh or not (self.is_view or aliases or not func._schema.returns)
             if _C._dispatch_has_kernel(func.name()):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_STRIDED, _STORAGE = torch.strided, torch.UntypedStorage
+_TENSOR, _STRIDED, _STORAGE = torch.Tensor, torch.strided, torch.UntypedStorage
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -29,18 +29,22 @@ def parts_of(tensor: Any) -> list[Any]:
     return [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
 
 
-def _holders(tensor: Any) -> Sequence[Any]:
-    """The objects that live as long as the tensor's memory. An mkldnn tensor shows no storage."""
-    try:
-        if type(tensor) is torch.Tensor and tensor.layout is _STRIDED:
-            return (tensor.untyped_storage(),)
-        return [part.untyped_storage() if part.layout is _STRIDED else part for part in parts_of(tensor)]
-    except RuntimeError:  # Inside vmap or grad, a module's output only stands for a real tensor.
-        return ()
+def _holders(tensors: Iterable[Any]) -> list[Any]:
+    """The objects that live as long as the tensors' memory. An mkldnn tensor shows no storage."""
+    holders = []
+    for tensor in tensors:
+        try:
+            if type(tensor) is _TENSOR and tensor.layout is _STRIDED:
+                holders.append(tensor.untyped_storage())
+            else:
+                holders += [part.untyped_storage() if part.layout is _STRIDED else part for part in parts_of(tensor)]
+        except RuntimeError:  # Inside vmap or grad, a module's output only stands for a real tensor.
+            continue
+    return holders
 
 
 def has_storage(tensor: Any) -> bool:
-    return bool(_holders(tensor))
+    return bool(_holders([tensor]))
 
 
 class _Block(weakref.ref):  # type: ignore[type-arg]
@@ -62,11 +66,12 @@ class LiveBytes:
         self.now -= block.size
         self._blocks.pop(block.key, None)
 
-    def note(self, tensor: Any, fresh: bool) -> None:
-        for holder in _holders(tensor):
-            key = id(holder)
+    def note(self, tensors: Iterable[Any], fresh: bool) -> int:
+        """Take in an op's results. Gives the bytes now alive."""
+        for holder in _holders(tensors):
             size = holder.nbytes() if type(holder) is _STORAGE else holder.numel() * holder.element_size()
-            if (block := self._blocks.get(key)) is not None:  # `resize_` and `out=` can grow a storage.
+            if (key := id(holder)) in self._blocks:  # `resize_` and `out=` can grow a storage.
+                block = self._blocks[key]
                 self.now += size - block.size
                 block.size = size
             elif fresh:
@@ -74,15 +79,15 @@ class LiveBytes:
                 block.key, block.size, block.born = key, size, self.births
                 self.births += 1
                 self.now += size
+        return self.now
 
     def made_since(self, births: int, tensors: Iterable[Any]) -> int:
         """The bytes of the storages under `tensors` that are younger than `births`."""
-        sizes = {}
-        for tensor in tensors if births < self.births else ():
-            for holder in _holders(tensor):
-                if (block := self._blocks.get(id(holder))) is not None and block.born >= births:
-                    sizes[block.key] = block.size
-        return sum(sizes.values())
+        total = 0
+        for key in set(map(id, _holders(tensors))) if births < self.births else ():
+            if (block := self._blocks.get(key)) is not None and block.born >= births:
+                total += block.size
+        return total
 
 
 class AllocatorPeak:

@@ -25,12 +25,14 @@ from graphprof.meters.values import Scanner
 from graphprof.meters.weights import census, weight_ids
 
 Tensor, Parameter = torch.Tensor, torch.nn.Parameter
+_MAY_BE_STRAY, _ONLY_TENSORS = {Parameter, list}, {Tensor}
 
 
 class Session:
     """One `with profiler.metering()` block."""
 
     top = anchor = None
+    piece = MeteredPiece
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
@@ -45,9 +47,6 @@ class Session:
     @property
     def session(self) -> Session:
         return self
-
-    def piece(self, *call: Any) -> MeteredPiece:
-        return MeteredPiece(self, *call)
 
     def still_active(self) -> bool:
         """A thread that outlives the block stops being watched when it next asks."""
@@ -90,17 +89,18 @@ class Session:
         finally:
             self.unwatch()
 
-    def _use(self, parameter: Any, piece: MeteredPiece) -> None:
+    def _use(self, arguments: Any, piece: MeteredPiece) -> None:
         """A parameter that discovery could not see belongs to the node that uses it."""
-        if id(parameter) in self._usage:
-            self._usage[id(parameter)] = True
-        elif id(parameter) not in self.meter.strays:
-            self.meter.strays[id(parameter)] = parameter
-            self.meter.stray_users[id(parameter)] = self.recorder.table.keys[piece.place.path][1]
+        for argument in arguments:
+            if id(argument) in self._usage:
+                self._usage[id(argument)] = True
+            elif type(argument) is Parameter and id(argument) not in self.meter.strays:
+                self.meter.strays[id(argument)] = argument
+                self.meter.stray_users[id(argument)] = piece.place.node
 
     def _on_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
         piece = self._current()[1]
-        if type(piece) is not MeteredPiece or piece.session is not self or not self.active:
+        if piece.session is not self or piece is self or not self.active:
             if (
                 piece is self
                 and not op.is_free
@@ -108,32 +108,27 @@ class Session:
             ):
                 self.meter.outside_ops.add(op.name)
             return  # Another request's op, or one outside every model.
-        for arg in args[:1] if op.is_view else (*args, *kwargs.values()) if kwargs else args:
-            if type(arg) is Parameter:
-                self._use(arg, piece)
-            elif type(arg) is list:
-                for item in arg:
-                    if type(item) is Parameter:
-                        self._use(item, piece)
-            elif id(arg) in self._usage:  # A parameter of some other class.
-                self._usage[id(arg)] = True
+        usage = self._usage
+        for arg in (*args, *kwargs.values()) if kwargs and not op.is_view else args[: op.operands]:
+            if id(arg) in usage:
+                usage[id(arg)] = True
+            elif type(arg) in _MAY_BE_STRAY:
+                self._use(arg if type(arg) is list else (arg,), piece)
         if op.is_view:
             return
 
-        run, meter, first = piece.run, self.meter, None
-        for tensor in (out,) if type(out) is Tensor else _tensors(out):
-            run.live.note(tensor, op.allocates)
-            first = tensor if first is None else first
-        if run.live.now > piece.peak:
-            piece.peak = run.live.now
-        if first is not None and first.is_cuda:
-            meter.allocator.after_op(first.get_device())
+        run, meter = piece.run, self.meter
+        tensors = (out,) if type(out) is Tensor else _tensors(out)
+        if (now := run.live.note(tensors, op.allocates)) > piece.peak:
+            piece.peak = now
+        if tensors and tensors[0].is_cuda:
+            meter.allocator.after_op(tensors[0].get_device())
         if op.is_free:
             meter.saw_tensors = True
             return
 
         cost = op.rule(args, kwargs, out) if op.rule else None
-        shape, known = "" if first is None else describe_array(first), cost is not None
+        shape, known = describe_array(tensors[0]) if tensors else "", cost is not None
         row = piece.tally.ops.setdefault((op.name, shape, known), [op.name, shape, 0, 0, 0, known, piece.last_child])
         row[2] += 1
         if cost is not None:
@@ -146,7 +141,7 @@ class Session:
 
 
 def _tensors(out: Any) -> Any:
-    return out if type(out) is tuple and set(map(type, out)) == {Tensor} else arrays_in(out)
+    return out if type(out) is tuple and _ONLY_TENSORS.issuperset(map(type, out)) else arrays_in(out)
 
 
 class Meter:
@@ -213,7 +208,8 @@ class Meter:
         while self.late:
             self.commit(self.late.pop())
         with self.recorder.lock:
-            ran = {self.recorder.table.keys[path][1] for path in self.meterings}
+            keys = self.recorder.table.keys
+            ran = {keys[path][1] for path in self.meterings}
         if self.nodes:
             with unwatched():
                 strays = [(self.stray_users[key], weight) for key, weight in self.strays.items()]

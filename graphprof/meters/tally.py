@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,16 +10,17 @@ import torch
 from graphprof.capture.lanes import FAILED, PARTIAL, Frame, Stream
 from graphprof.capture.paths import Place
 from graphprof.capture.pieces import FramedPiece
-from graphprof.capture.shapes import arrays_in, describe, describe_arguments, shape_text
+from graphprof.capture.shapes import arrays_in, describe, describe_arguments, describe_array, shape_text
 from graphprof.core.merge import add_values
-from graphprof.core.recording import NO_PARENT, Metering, OpCount, Values
+from graphprof.core.recording import NO_PARENT, Metering, OpCount, Values, maker
 from graphprof.meters.dispatch import unwatched
 from graphprof.meters.memory import LiveBytes
 
 if TYPE_CHECKING:
     from graphprof.meters.meter import Session
 
-Tensor = torch.Tensor
+Tensor, _STRIDED = torch.Tensor, torch.strided
+_op_count, _metering = maker(OpCount), maker(Metering)
 
 
 class Tally:
@@ -29,25 +30,17 @@ class Tally:
 
     def __init__(self, input_shape: str) -> None:
         self.calls = self.output_bytes = self.peak_bytes = 0
-        self.input_shape, self.output_shape = input_shape, ""
+        self.input_shape = input_shape
+        self.output_shape = ""
         self.values: Values | None = None
         self.ops: dict[tuple[str, str, bool], list[Any]] = {}  # Each holds the fields of an OpCount.
 
     def take(self) -> Metering:
         """What has been counted since this was last asked."""
-        ops = tuple(map(OpCount._make, self.ops.values()))
-        taken = (
-            self.calls,
-            ops,
-            self.output_bytes,
-            self.peak_bytes,
-            self.input_shape,
-            self.output_shape,
-            self.values,
-            0,
-        )
+        ops = tuple(map(_op_count, self.ops.values()))
+        taken = self.calls, ops, self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape, self.values, 0
         self.calls, self.output_bytes, self.ops, self.values = 0, 0, {}, None
-        return Metering._make(taken)
+        return _metering(taken)
 
 
 class MeteredRun:
@@ -62,6 +55,7 @@ class MeteredPiece(FramedPiece):
     """It stands where a timed call's lane does, in the frames of the calls below it."""
 
     __slots__ = (
+        "anchor",
         "base",
         "births",
         "last_child",
@@ -70,80 +64,91 @@ class MeteredPiece(FramedPiece):
         "place",
         "resumed",
         "run",
-        "running",
         "session",
         "tally",
     )
-    top = anchor = None
+    top = thread = None
+    anchor: Frame | None  # While it runs.
     outer: MeteredPiece | None
     last_child: int
     run: MeteredRun
+    session: Session
 
-    def __init__(
-        self, session: Session, caller: Frame, place: Place, args: Any, kwargs: Any, stream: Stream | None
-    ) -> None:
-        self.recorder, self.before, self.caller = session.recorder, caller, caller
-        self.session, self.place, self.last_child, self.running = session, place, NO_PARENT, False
-        self.frame = self.token = None
+    def __init__(self, caller: Frame, place: Place, args: Any, kwargs: Any, stream: Stream | None) -> None:
         outer = caller[1]
+        self.session = session = outer.session
+        self.recorder = session.recorder
+        self.before = self.caller = caller
+        self.place = place
+        self.last_child = NO_PARENT
+        self.frame = self.token = self.anchor = None
+        self.resumed = stream is not None and stream.parts > 0
         if outer is session:
             self.outer, self.run = None, (stream and stream.metered) or MeteredRun()
         else:
             self.outer, self.run = outer, outer.run
-            outer.last_child = session.recorder.table.keys[place.path][1]
-        self.resumed = bool(stream and stream.parts)
-        tallies = self.run.tallies
-        self.tally = tallies.get(place.path) or tallies.setdefault(place.path, Tally(describe_arguments(args, kwargs)))
+            outer.last_child = place.node
+        if (tally := self.run.tallies.get(place.path)) is None:
+            is_usual = len(args) == 1 and not kwargs and type(args[0]) is Tensor
+            shape = describe_array(args[0]) if is_usual else describe_arguments(args, kwargs)
+            tally = self.run.tallies.setdefault(place.path, Tally(shape))
+        self.tally = tally
 
     def is_open(self, frame: Frame) -> bool:
-        return self.running
+        return self.anchor is not None
 
     def open(self) -> None:
         run = self.run
-        self.peak, self.births = run.live.now, run.live.births
-        self.base = self.peak if self.outer else 0
+        self.peak = now = run.live.now
+        self.base = now if self.outer else 0
+        self.births = run.live.births
         run.open += 1
-        self.tally.calls += not self.resumed
-        self.running = True
-        if threading.get_ident() != self.session.home:
+        if not self.resumed:
+            self.tally.calls += 1
+        self.anchor = self.frame = frame = (self.place, self, 0, None)
+        if get_ident() != self.session.home:
             self.session.watch()
-        self.frame = (self.place, self, 0, None)
-        self.token = self.recorder.frame.set(self.frame)
+        self.token = self.recorder.frame.set(frame)
 
     def close(self, outcome: int, result: Any = None, stream: Stream | None = None) -> None:
         self.leave()
-        if not self.running:
+        if self.anchor is None:
             return
-        run, tally, session, outer = self.run, self.tally, self.session, self.outer
-        self.running, self.frame, self.token = False, None, None  # The frame refers back to this piece.
+        run, tally, session = self.run, self.tally, self.session
+        self.anchor = self.frame = self.token = None  # The frame refers back to this piece.
         run.open -= 1
-        if threading.get_ident() != session.home:
+        if get_ident() != session.home:
             session.unwatch()
         if stream is not None:
             stream.parts += 1
             stream.caller = self.caller
-        above: MeteredPiece | None = self
-        while above is not None and not above.running:  # Itself, and any callers that it has outlived.
-            if self.peak - above.base > above.tally.peak_bytes:
-                above.tally.peak_bytes = self.peak - above.base
-            above = above.outer
-        if above is not None and self.peak > above.peak:
-            above.peak = self.peak
-        if type(result) is Tensor and result.layout is torch.strided and not (result.is_nested or session.scan):
+        peak, above = self.peak, self
+        while above is not None and above.anchor is None:  # Itself, and any callers that it has outlived.
+            if peak - above.base > above.tally.peak_bytes:
+                above.tally.peak_bytes = peak - above.base
+            above = above.outer  # type: ignore[assignment]
+        if above is not None and peak > above.peak:
+            above.peak = peak
+        if type(result) is Tensor and result.layout is _STRIDED and not (result.is_nested or session.scan):
             tally.output_shape = tally.output_shape or shape_text(result.dtype, result.shape)
             tally.output_bytes += run.live.made_since(self.births, (result,))
         elif result is not None or not (outcome & (FAILED | PARTIAL) or stream):
             with unwatched():
                 self._measure(result)
-        if outer is None and outcome & FAILED:
+        if self.outer is None or not run.open:
+            self._settle(outcome, stream)
+
+    def _settle(self, outcome: int, stream: Stream | None) -> None:
+        run, meter, is_root = self.run, self.session.meter, self.outer is None
+        if is_root and outcome & FAILED:
             run.failed = True
-        if outer is None and stream is not None and outcome & PARTIAL:
+        if is_root and stream is not None and outcome & PARTIAL:
             stream.metered = run
-            session.meter.late.add(run)
-        elif not run.open:
-            session.meter.commit(run)
-        elif outer is None:
-            session.meter.late.add(run)
+            meter.late.add(run)
+        elif run.open:
+            meter.late.add(run)
+        else:
+            meter.commit(run)
 
     def _measure(self, result: Any) -> None:
         tally, scan = self.tally, self.session.scan

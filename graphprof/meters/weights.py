@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 
 from graphprof.capture.discovery import Found
 from graphprof.capture.shapes import arrays_in, describe_array
-from graphprof.core.recording import Weight
+from graphprof.core.recording import Weight, maker
 from graphprof.meters.memory import PLAIN, parts_of
+
+_weight = maker(Weight)
 
 
 def tensor_bytes(tensor: Any) -> int:
@@ -36,49 +39,69 @@ def _unpack(packed: Any) -> list[Any]:
     return list(packed.unpack()) if "PackedParams" in kind else []
 
 
-def _held(found: Found) -> Iterator[tuple[str, Any, str, Any]]:
-    """The name, tensor, kind and pruning mask of each weight that a node holds."""
-    for prefix, module in found.holds:
-        if isinstance(module, torch.Tensor):
-            yield prefix, module, "parameter", None
-            continue
-        buffers = module._buffers
-        for name, tensor in module._parameters.items():
-            if tensor is not None:
-                masked = name.endswith("_orig") and name[:-4] + "mask" in buffers
-                yield prefix + name, tensor, "parameter", buffers[name[:-4] + "mask"] if masked else None
-        for name, tensor in buffers.items():
-            if tensor is not None:
-                yield prefix + name, tensor, "buffer", None
-        if type(module).__module__.startswith(("torch.ao.", "torch.jit.")):
-            for name in ("_packed_params", "_packed_weight", "param", "_packed_weight_ih", "_packed_weight_hh"):
-                if isinstance(packed := getattr(module, name, None), torch.ScriptObject):
-                    labels = ("weight", "bias", "2", "3") if name != "param" else ("w_ih", "w_hh", "b_ih", "b_hh")
-                    for label, tensor in zip(labels, _unpack(packed), strict=False):
-                        if tensor is not None:
-                            yield f"{prefix}{name}.{label}", tensor, "packed", packed
+def _packed(module: Any) -> Iterator[tuple[str, Any]]:
+    """The weights that a quantized or scripted layer keeps outside its parameters."""
+    for name in ("_packed_params", "_packed_weight", "param", "_packed_weight_ih", "_packed_weight_hh"):
+        if isinstance(packed := getattr(module, name, None), torch.ScriptObject):
+            labels = ("weight", "bias", "2", "3") if name != "param" else ("w_ih", "w_hh", "b_ih", "b_hh")
+            yield from zip((f"{name}.{label}" for label in labels), _unpack(packed), strict=False)
 
 
 def weight_ids(nodes: Sequence[Found]) -> set[int]:
     """The identities of the parameters."""
-    return {
-        id(tensor)
-        for found in nodes
-        for _, held in found.holds
-        for tensor in ((held,) if isinstance(held, torch.Tensor) else held._parameters.values())
-        if tensor is not None
-    }
+    registered = chain.from_iterable([module._parameters.values() for found in nodes for _, module in found.holds])
+    return {*map(id, registered), *(id(tensor) for found in nodes for _, tensor in found.parameters)} - {id(None)}
 
 
-def _in_declared_order(nodes: Sequence[Found], starts: list[int]) -> Iterator[int]:
+def _in_declared_order(nodes: Sequence[Found], starts: list[int]) -> Iterable[int]:
     """Depth first, as torch lists parameters, so that a tied weight has the owner that torch gives it."""
-    seen = set()
+    order: dict[int, None] = {}
     stack = starts[::-1]
     while stack:
-        if (index := stack.pop()) not in seen:
-            seen.add(index)
-            yield index
-            stack += reversed(nodes[index].declares)
+        if (index := stack.pop()) not in order:
+            order[index] = None
+            stack += nodes[index].declares[::-1]
+    return order
+
+
+class _Census:
+    def __init__(self, usage: dict[int, bool], ran: Container[int]) -> None:
+        self.weights: dict[int, Weight] = {}
+        self._usage, self._ran = usage, ran
+        self._alive: list[Any] = []  # Unpacked tensors are temporary, and a freed one's id would be used again.
+
+    def add_module(self, node: int, prefix: str, module: Any) -> None:
+        if parameters := module._parameters.items():
+            self.add(node, prefix, parameters)
+        if buffers := module._buffers.items():
+            self.add(node, prefix, buffers, "buffer")
+            for name, mask in buffers:
+                if name[-5:] == "_mask":
+                    self._note_pruning(dict(parameters).get(name[:-4] + "orig"), mask)
+        if type(module).__module__.startswith(("torch.ao.", "torch.jit.")):
+            self._alive.append(packed := list(_packed(module)))
+            self.add(node, prefix, packed, "frozen")
+
+    def add(self, node: int, prefix: str, named: Iterable[tuple[str, Any]], kind: str = "") -> None:
+        """Without a `kind`, these are parameters that ops can be seen to use."""
+        weights = self.weights
+        for name, tensor in named:
+            if (key := id(tensor)) in weights:
+                known = weights[key]
+                weights[key] = known._replace(names=(*known.names, prefix + name), nodes=(*known.nodes, node))
+            elif type(tensor) in PLAIN or not (tensor is None or torch.nn.parameter.is_lazy(tensor)):
+                used = kind != "frozen" and self._usage.get(key, True)
+                if not used and (
+                    kind or hasattr(tensor, "__tensor_flatten__")
+                ):  # Ops see only what wraps or is wrapped.
+                    used = node in self._ran
+                own_kind = kind or ("trainable" if tensor.requires_grad else "frozen")
+                shape, size = describe_array(tensor), tensor_bytes(tensor)
+                weights[key] = _weight(((prefix + name,), (node,), own_kind, shape, tensor.numel(), size, 0, used))
+
+    def _note_pruning(self, parameter: Any, mask: Any) -> None:
+        if id(parameter) in self.weights and mask is not None and not mask.is_meta:
+            self.weights[id(parameter)] = self.weights[id(parameter)]._replace(pruned=int((mask == 0).sum()))
 
 
 def census(
@@ -89,32 +112,16 @@ def census(
     ran: Container[int],
 ) -> tuple[Weight, ...]:
     """The weights below `starts`, and the `strays` that nodes used without holding them."""
-    weights: dict[int, Weight] = {}
-    alive = []  # Unpacked tensors are temporary, and a freed one's id would be used again.
+    taken = _Census(usage, ran)
     for index in _in_declared_order(nodes, starts):
         found = nodes[index]
-        for name, tensor, kind, extra in _held(found):
-            name = found.prefix + name
-            if (known := weights.get(id(tensor))) is not None:
-                weights[id(tensor)] = known._replace(names=(*known.names, name), nodes=(*known.nodes, index))
-            elif type(tensor) in PLAIN or not torch.nn.parameter.is_lazy(tensor):
-                alive.append(tensor)
-                if kind == "packed":
-                    kind, pruned, used = "frozen", 0, index in ran
-                else:
-                    kind = kind if kind == "buffer" else "trainable" if tensor.requires_grad else "frozen"
-                    pruned = 0 if extra is None or extra.is_meta else int((extra == 0).sum())
-                    used = usage.get(id(tensor), True)
-                    if not used and hasattr(tensor, "__tensor_flatten__"):  # Ops see only what it wraps.
-                        used = index in ran
-                shape, size = describe_array(tensor), tensor_bytes(tensor)
-                weights[id(tensor)] = Weight((name,), (index,), kind, shape, tensor.numel(), size, pruned, used)
-    for number, (index, tensor) in enumerate(stray for stray in strays if id(stray[1]) not in weights):
-        name, kind = f"{nodes[index].prefix}undeclared.{number}", "trainable" if tensor.requires_grad else "frozen"
-        weights[id(tensor)] = Weight(
-            (name,), (index,), kind, describe_array(tensor), tensor.numel(), tensor_bytes(tensor)
-        )
-    return tuple(weights.values())
+        for path, module in found.holds:
+            taken.add_module(index, found.prefix + path, module)
+        if found.parameters:
+            taken.add(index, found.prefix, found.parameters)
+    for number, (index, tensor) in enumerate([stray for stray in strays if id(stray[1]) not in taken.weights]):
+        taken.add(index, nodes[index].prefix, [(f"undeclared.{number}", tensor)])
+    return tuple(taken.weights.values())
 
 
 def optimizer_bytes(optimizer: Any) -> int | None:

@@ -153,7 +153,7 @@ def _input_device(root: Any, nodes: list[Found]) -> torch.device | None:
             return None  # accelerate places the inputs, and its offloaded weights read as "meta".
         if (first := next(root.parameters(), None)) is not None:
             return first.device
-    return next((weight.device for _, weight in first_weights(nodes)), None)
+    return next((weight.device for weight in first_weights(nodes)), None)
 
 
 def _measure(
@@ -195,7 +195,7 @@ def _measure(
         runner = stack.enter_context(closing(Runner()))
         profiler._recorder.exclusive = True
         nodes = profiler._found.nodes
-        modules = [held for node in nodes for _, held in node.holds if isinstance(held, torch.nn.Module)]
+        modules = [held for node in nodes for _, held in node.holds]
         if input_shape is None and not any(arguments) and needs_arguments(root, entry):
             input_shape = guess_shape(root, entry)
             if input_shape is None:
@@ -215,7 +215,7 @@ def _measure(
                 for holder, name in subject.calls:
                     runner(holder if name == "__call__" else getattr(holder, name), *copy(arguments))
                 if torch.cuda.is_initialized():
-                    for gpu in {weight.device for _, weight in weights if weight.is_cuda} or [None]:
+                    for gpu in {weight.device for weight in weights if weight.is_cuda} or [None]:
                         torch.cuda.synchronize(gpu)
 
             with _explaining(made_up):

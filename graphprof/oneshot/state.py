@@ -6,6 +6,7 @@ import operator
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,63 +28,72 @@ def _has_values(tensor: Any) -> bool:
 
 
 class _Snapshot:
-    """A module's attributes and the values of its buffers."""
+    """The attributes of some modules, and the values of their buffers."""
 
-    __slots__ = ("buffers", "cls", "module", "state", "training", "values")
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.cls, self.state = module, type(module), module.__dict__.copy()
-        self.training = getattr(module, "training", None)  # A frozen TorchScript module has no flag.
-        self.buffers: dict[str, Any] = dict(module._buffers.items())
-        tensors = [*self.buffers.values()]
-        if self.state.get("max_norm") is not None:  # Such an embedding rescales its weight as it is read.
-            tensors.append(module.weight)
-        self.values = [(tensor, alias := tensor.data, alias.clone()) for tensor in tensors if _has_values(tensor)]
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules, self._classes = modules, list(map(type, modules))
+        self._states = list(map(dict.copy, map(vars, modules)))
+        self._buffers: list[dict[str, Any]] = [dict(module._buffers.items()) for module in modules]
+        # A frozen TorchScript module has no flag.
+        self.flags = [getattr(module, "training", None) for module in modules]
+        held = [(at, tensor) for at, buffers in enumerate(self._buffers) if buffers for tensor in buffers.values()]
+        # An embedding with a `max_norm` rescales its weight as it is read.
+        held += [(at, modules[at].weight) for at, state in enumerate(self._states) if state.get("max_norm") is not None]
+        self._values = [(at, tensor, alias := tensor.data, alias.clone()) for at, tensor in held if _has_values(tensor)]
 
     def restore(self) -> None:
         """A tensor goes back with the attributes that may describe it, such as a cache's length, or not at all.
 
         Other attributes stay as the run left them, since they may describe changes that it made to parameters.
         """
-        module, state = self.module, self.module.__dict__
-        if self.training is not None:
-            _set_training(module, self.training)
-        changed = any([_restore(*saved) for saved in self.values]) or _differ(self.buffers, module._buffers)  # noqa: C419
-        if (changed or _differ(self.state, state)) and type(module) is self.cls:  # A lazy module cannot go back.
-            for name in state.keys() - self.state.keys():
-                del state[name]
-            state.update(self.state)
-            for name in [name for name, _ in module._buffers.items() if name not in self.buffers]:
-                del module._buffers[name]
-            for name, tensor in self.buffers.items():
-                module._buffers[name] = tensor
+        modules = self._modules
+        for module, training in zip(modules, self.flags, strict=True):
+            if training is not None and module.__dict__.get("training") is not training:
+                _set_training(module, training)
+        changed = {at for at, tensor, alias, values in self._values if _restore(tensor, alias, values)}
+        changed.update(_differing(self._states, list(map(vars, modules))))
+        changed.update(_differing(self._buffers, [module._buffers for module in modules]))
+        for at in changed:
+            if type(modules[at]) is self._classes[at]:  # A lazy module cannot go back.
+                _put_back(self._states[at], vars(modules[at]))
+                _put_back(self._buffers[at], modules[at]._buffers)
 
 
-def _differ(before: dict[str, Any], after: Any) -> bool:
-    """Whether a tensor has been put in or taken out."""
-    if len(before) == len(after) and all(map(operator.is_, before.values(), after.values())):
-        return False
-    pairs = [(before.get(name), value) for name, value in after.items()]
-    return any(old is not new and (torch.is_tensor(old) or torch.is_tensor(new)) for old, new in pairs)
+def _put_back(before: dict[str, Any], now: Any) -> None:
+    for name in [name for name, _ in now.items() if name not in before]:
+        del now[name]
+    for name, value in before.items():
+        now[name] = value
+
+
+def _differing(before: list[dict[str, Any]], after: list[Any]) -> Iterator[int]:
+    """The positions of the mappings in which a tensor has been put in or taken out."""
+    olds, news = (chain.from_iterable(map(operator.methodcaller("values"), side)) for side in (before, after))
+    if list(map(len, before)) == list(map(len, after)) and all(map(operator.is_, olds, news)):
+        return
+    for at, (was, now) in enumerate(zip(before, after, strict=True)):
+        if len(was) != len(now) or not all(map(operator.is_, was.values(), now.values())):
+            pairs = [(was.get(name), value) for name, value in now.items()]
+            if any(old is not new and (torch.is_tensor(old) or torch.is_tensor(new)) for old, new in pairs):
+                yield at
 
 
 @contextmanager
 def preserved(modules: Sequence[nn.Module], training: bool | None) -> Iterator[None]:
     """Set the training flags, then put them back, with the modules' tensors and the random streams."""
-    snapshots = [_Snapshot(module) for module in modules]
+    snapshot = _Snapshot(modules)
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(gpus):
-            for snapshot in snapshots:
-                if training is not None and snapshot.training not in (None, training):
-                    _set_training(snapshot.module, training)
+            for module, flag in zip(modules, snapshot.flags, strict=True):
+                if flag is not training and None not in (flag, training):
+                    _set_training(module, bool(training))
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for snapshot in snapshots:
-            snapshot.restore()
+        snapshot.restore()
 
 
 def _restore(tensor: Any, alias: Any, values: Any) -> bool:

@@ -26,7 +26,7 @@ def _attributes(analysis: Analysis, index: int) -> dict[str, Any]:
         found["input_shape"] = shapes
     if (calls := path.metering.calls) and not node.opaque:
         found.update(
-            params=analysis.holdings.params_below(path.node),
+            params=analysis.holdings.params_below[path.node],
             macs=analysis.macs_below[index] // (calls * analysis.scale[index]),
             flops=analysis.flops_below[index] // (calls * analysis.scale[index]),
             peak_bytes=path.metering.peak_bytes,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from graphprof.core.analysis import Analysis
@@ -16,16 +17,18 @@ Step = TypeVar("Step")
 class Entry:
     """Some calls of some nodes, or an op. `label` is the name as seen from the parent; `stem` is the rest."""
 
-    __slots__ = ("children", "kind", "label", "nodes", "op", "paths", "repeats", "shape", "stem", "weight")
+    stem = ""
+    op: OpCount | None = None
+    repeats = 1
+    shape = 0  # Equal for entries of the same structure.
+    weight = 0.0  # Its largest share of the time, the compute or the parameters.
 
     def __init__(self, label: str, nodes: list[int], paths: list[int], kind: str = NODE) -> None:
-        self.label, self.stem = label, ""
-        self.nodes, self.paths, self.kind = nodes, paths, kind
+        self.label = label
+        self.nodes = nodes
+        self.paths = paths
+        self.kind = kind
         self.children: list[Entry] = []
-        self.op: OpCount | None = None
-        self.repeats = 1
-        self.shape = 0  # Equal for entries of the same structure.
-        self.weight = 0.0  # Its largest share of the time, the compute or the parameters.
 
     @property
     def name(self) -> str:
@@ -52,14 +55,14 @@ def build(analysis: Analysis, *, once: bool, idle: bool) -> list[Entry]:
     for parent, paths in pending:
         by_node: dict[int, list[int]] = {}
         for path in paths:
-            by_node.setdefault(recording.paths[path].node, []).append(path)
+            by_node.setdefault(analysis.node_of[path], []).append(path)
         for node, own in by_node.items():
             if once and node in first:
                 continue
             entry = Entry(recording.nodes[node].name, [node], analysis.paths_of[node] if once else own)
             first.setdefault(node, entry)
             parent.children.append(entry)
-            if below := [child for path in entry.paths for child in analysis.children[path]]:
+            if below := list(chain.from_iterable(map(analysis.children.__getitem__, entry.paths))):
                 pending.append((entry, below))
 
     unused = {w.nodes[0] for w in recording.weights or () if not w.used and w.kind != "buffer"} if idle else ()
@@ -90,7 +93,7 @@ def prune(tops: list[Entry], depth: int | None, keeps: Callable[[Entry], bool] |
 
 
 def shorten_labels(entries: list[Entry]) -> None:
-    for entry in entries:
+    for entry in [entry for entry in entries if entry.children]:
         stem = entry.stem + entry.label + "."
         for child in entry.children:
             if child.label.startswith(stem):
@@ -98,19 +101,18 @@ def shorten_labels(entries: list[Entry]) -> None:
 
 
 def weigh(analysis: Analysis, entries: list[Entry]) -> None:
-    paths, whole = analysis.recording.paths, analysis.whole
+    whole, total_ns, flops_below = analysis.whole, analysis.total_ns, analysis.flops_below
     params_below = analysis.holdings.params_below
     # Time counts most where it was measured, then compute, then parameters.
     discount = 0.25 if analysis.timed else 1.0
     per_ns, per_flop = 1 / (analysis.root_ns or 1), discount / (whole.flops or 1)
-    per_param = 0.5 * discount**2 / (whole.size.params or 1)
+    per_param = 0.5 * discount**2 / (whole.size("params") or 1)
     for entry in entries:
         ns = flops = 0
         for path in entry.paths:
-            ns += paths[path].timing.total_ns
-            flops += analysis.flops_below[path]
-        params = params_below(entry.nodes[0])
-        entry.weight = max(ns * per_ns, flops * per_flop, params * per_param)
+            ns += total_ns[path]
+            flops += flops_below[path]
+        entry.weight = max(ns * per_ns, flops * per_flop, params_below[entry.nodes[0]] * per_param)
 
 
 def in_execution_order(children: Sequence[tuple[int, Step]], ops: Sequence[tuple[int, Step]]) -> list[Step]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from itertools import groupby
+from operator import attrgetter
 
 from graphprof.core.analysis import Analysis
 from graphprof.views.entries import Entry
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,17})", re.DOTALL)
+_STRUCTURE = attrgetter("label", "shape")
 _LONGEST_PATTERN = 6
 _FEW_STAGES = 16
 _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.05, 4
@@ -19,7 +21,7 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry]) -> None:
     nodes = analysis.recording.nodes
     shapes: dict[object, int] = {}
     for entry in reversed(entries):
-        inside = [(child.label, child.shape) for child in entry.children]
+        inside = map(_STRUCTURE, entry.children)
         entry.shape = shapes.setdefault((nodes[entry.nodes[0]].type, not entry.paths, *inside), len(shapes))
     pending, roots = list(tops), set(tops)
     for entry in pending:
@@ -27,7 +29,7 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry]) -> None:
             is_top = entry in roots
             if is_top and len(entry.children) <= _FEW_STAGES:  # These fold only if they are also of one size.
                 for child in entry.children:
-                    size = analysis.holdings.params_below(child.nodes[0])
+                    size = analysis.holdings.params_below[child.nodes[0]]
                     child.shape = shapes.setdefault((child.shape, size), len(shapes))
             entry.children = _fold_siblings(entry.children, 3 if is_top else 2)
         for child in entry.children:
@@ -55,6 +57,8 @@ def _fold_run(run: list[Entry], prefix: str, least: int) -> list[Entry]:
     weights: dict[int, list[float]] = {}
     for entry in run:
         weights.setdefault(entry.shape, []).append(entry.weight)
+    if len(weights) == len(run):
+        return run
     limits = {k: max(_OUTLIER_SHARE, _OUTLIER_FACTOR * sorted(w)[(len(w) - 1) // 2]) for k, w in weights.items()}
     shapes = [entry.shape if entry.weight <= limits[entry.shape] else -1 - at for at, entry in enumerate(run)]
 

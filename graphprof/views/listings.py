@@ -90,7 +90,7 @@ def params(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
             "shape": weight.shape,
             "params": weight.elements,
             "net_params": weight.elements,
-            "params_pct": 100 * weight.elements / (analysis.whole.size.params or 1),
+            "params_pct": 100 * weight.elements / (analysis.whole.size("params") or 1),
             "trainable_params": weight.elements if weight.kind == "trainable" else 0,
             "effective_params": weight.elements - weight.pruned,
             "param_bytes": weight.bytes,
@@ -103,7 +103,7 @@ def params(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
     ]
     sums = ("params", "net_params", "params_pct", "trainable_params", "effective_params", "param_bytes")
     headings = _headings(("node", "Node", "text"), ("shape", "Shape", "shape"), *sums, ("state", "State", "text"))
-    pruned = ["effective_params"] if analysis.whole.size.pruned else []
+    pruned = ["effective_params"] if analysis.whole.size("pruned") else []
     return Listing(records, headings, ["shape", "params", *pruned, "params_pct", "param_bytes", "state"], sums)
 
 

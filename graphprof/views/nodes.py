@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphprof.core.analysis import Analysis, Cost, Share, add_costs
+from graphprof.core.graph import outermost
 from graphprof.core.metrics import METRICS
-from graphprof.core.recording import NO_PARENT
 from graphprof.views import budget, entries, folding
 from graphprof.views.columns import METRIC_HEADINGS, Cells, Where, matcher, sorter
 from graphprof.views.entries import NODE, OP, REST, Entry
@@ -100,15 +100,14 @@ def _entry_test(analysis: Analysis, matches: Callable[[Cells], bool]) -> Callabl
 
 def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[Entry, Cost]]:
     """Give each cost to its own row, or else to the nearest row above it."""
-    costs: dict[Entry, list[Cost]] = {entry: [] for entry in shown}
     if not shown:
         return [], {}
     by_path = {path: entry for entry in shown if entry.kind != OP for path in entry.paths}
-    owners: list[Entry] = []
-    for index, path in enumerate(analysis.recording.paths):
-        owner = by_path.get(index) or (shown[0] if path.parent == NO_PARENT else owners[path.parent])
-        owners.append(owner)
-        costs[owner].append(analysis.own[index])
+    costs: dict[Entry, list[Cost]] = {entry: [] for entry in shown}
+    owners = [shown[0]] * len(analysis.parent_of)  # The last stands for NO_PARENT.
+    for index, (parent, cost) in enumerate(zip(analysis.parent_of, analysis.own, strict=False)):
+        owners[index] = owner = by_path.get(index) or owners[parent]
+        costs[owner].append(cost)
     for entry in shown:
         if entry.op is not None:
             cost = analysis.op_cost(entry.op, entry.paths[0])
@@ -116,15 +115,15 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
             costs[owners[entry.paths[0]]].append(Cost(macs=-cost.macs, flops=-cost.flops))
     if analysis.weighed:
         by_node = {node: entry for entry in reversed(shown) for node in entry.nodes}
-        params = dict.fromkeys(shown, 0)
+        params, owned = dict.fromkeys(shown, 0), analysis.holdings.owned_params
         for node in analysis.dag.top_down:
             if node not in by_node:
                 paths, parents = analysis.paths_of[node], analysis.dag.parents[node]
                 by_node[node] = owners[paths[0]] if paths else by_node[parents[0]] if parents else shown[0]
-            params[by_node[node]] += analysis.holdings.owned_params[node]
+            params[by_node[node]] += owned[node]
         for entry, amount in params.items():
             costs[entry].append(Cost(params=amount))
-    return owners, {entry: add_costs(parts) for entry, parts in costs.items()}
+    return owners[:-1], {entry: add_costs(parts) for entry, parts in costs.items()}
 
 
 def _share(analysis: Analysis, entry: Entry, net: Cost) -> Share:
@@ -135,25 +134,8 @@ def _share(analysis: Analysis, entry: Entry, net: Cost) -> Share:
         share = Share(analysis, [], [], net, fixed=fixed)
         share.macs, share.flops, share.metered = net.macs, net.flops, op.known
         return share
-    top = entry.paths
-    if len(top) > 1:
-        top = _outermost(analysis, entry)
+    top = outermost(entry.paths, analysis.parent_of) if len(entry.paths) > 1 else None
     return Share(analysis, entry.nodes, entry.paths, net, top, _UNMIXABLE if entry.kind == REST else None)
-
-
-def _outermost(analysis: Analysis, entry: Entry) -> list[int]:
-    """The entry's paths that do not lie below another of them."""
-    paths = analysis.recording.paths
-    covered = dict.fromkeys(entry.paths, True) | {NO_PARENT: False}
-    top = []
-    for path in entry.paths:
-        chain = [paths[path].parent]
-        while chain[-1] not in covered:
-            chain.append(paths[chain[-1]].parent)
-        covered.update(dict.fromkeys(chain, covered[chain[-1]]))
-        if not covered[chain[0]]:
-            top.append(path)
-    return top
 
 
 def _note(count: int, filtered: int, folded: int, left_out: int) -> str:
@@ -176,11 +158,11 @@ def label_of(line: Line, *, full: bool, typed: bool) -> str:
 def default_columns(analysis: Analysis, flat: bool) -> list[str]:
     """What was measured, and of the rarer figures those that have something to say."""
     recording = analysis.recording
-    timings = [path.timing for path in recording.paths]
+    timings = analysis.timings if analysis.timed else ()
     timed, metered = analysis.timed or not analysis.metered, analysis.metered
     wanted = {
         "output_shape": not timed,
-        "calls": timed or any(path.metering.calls != 1 for path in recording.paths),
+        "calls": timed or not {1}.issuperset(analysis.metered_calls),
         "errors": any(timing.errors for timing in timings),
         "p50_s": timed,
         "p95_s": timed and not metered,
