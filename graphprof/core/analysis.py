@@ -27,7 +27,7 @@ class Cost(NamedTuple):
 
 
 _cost = maker(Cost)
-_MACS, _OTHER_FLOPS, _OPAQUE = map(attrgetter, ("macs", "other_flops", "opaque"))
+_MACS, _OTHER_FLOPS = attrgetter("macs"), attrgetter("other_flops")
 
 
 def add_costs(costs: Iterable[Sequence[int]]) -> Cost:
@@ -46,6 +46,7 @@ class Analysis:
         self.timed = any(self.calls) or any(self.total_ns)
         self.metered = recording.metered_runs > 0
         self.weighed = recording.weights is not None
+        self.opaque_nodes = {index for index, node in enumerate(recording.nodes) if node.opaque}
         self.overlaps = net_ns != critical_ns
         self.paths_of = _group(self.node_of, len(recording.nodes))
         *self.children, self.root_paths = _group(parents, len(parents) + 1)
@@ -183,14 +184,17 @@ class Share:
         self.net = net
         self.fixed = fixed or {}
         self.sizes: dict[str, int] = {}
-        self.timings: list[Timing] = list(map(analysis.timings.__getitem__, paths))
-        self.meterings: list[Metering] = list(map(analysis.meterings.__getitem__, paths))
-        self.calls = sum(map(analysis.calls.__getitem__, paths))
-        self.metered_calls = sum(map(analysis.metered_calls.__getitem__, paths))
-        self.total_ns = sum(map(analysis.total_ns.__getitem__, top))
-        self.macs = sum(map(analysis.macs_below.__getitem__, top))
-        self.flops = sum(map(analysis.flops_below.__getitem__, top))
-        opaque = bool(nodes) and all(map(_OPAQUE, map(analysis.recording.nodes.__getitem__, nodes)))
+        calls = metered_calls = total_ns = macs = flops = 0
+        for path in paths:
+            calls += analysis.calls[path]
+            metered_calls += analysis.metered_calls[path]
+        for path in top:
+            total_ns += analysis.total_ns[path]
+            macs += analysis.macs_below[path]
+            flops += analysis.flops_below[path]
+        self.calls, self.metered_calls = calls, metered_calls
+        self.total_ns, self.macs, self.flops = total_ns, macs, flops
+        opaque = bool(nodes) and analysis.opaque_nodes.issuperset(nodes)
         self.timed = analysis.timed and bool(nodes)
         self.weighed = analysis.weighed and bool(nodes) and not (opaque and not self.size("params"))
         # Calls that were timed but never metered have an unknown cost; a node that never ran has none.
@@ -198,9 +202,17 @@ class Share:
             analysis.metered and bool(self.metered_calls or not self.calls) and not (opaque and not self.flops)
         )
 
+    @property
+    def timings(self) -> list[Timing]:
+        return [self.analysis.timings[path] for path in self.paths]
+
+    @property
+    def meterings(self) -> list[Metering]:
+        return [self.analysis.meterings[path] for path in self.paths]
+
     @cached_property
     def durations(self) -> Durations:
-        return pool(timing.durations for timing in self.timings)
+        return pool([timing.durations for timing in self.timings])
 
     def size(self, measure: str) -> int:
         """The distinct weights below the nodes, by one of `Holdings.amounts`."""

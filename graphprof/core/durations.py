@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 # Bucket i > 0 holds GROWTH**(i - 1) <= ns < GROWTH**i, and bucket 0 holds 0 ns.
@@ -66,9 +65,9 @@ def pool(parts: Iterable[Durations]) -> Durations:
     filled = [part for part in parts if part.samples]
     if len(filled) < 2:
         return filled[0] if filled else Durations()
-    histogram: Counter[int] = Counter()
-    for part in filled:
-        histogram.update(dict(zip(part.buckets, part.counts, strict=True)))
-    buckets, counts = zip(*sorted(histogram.items()), strict=True)
-    samples, sums, squares, lows, highs, _, _ = zip(*filled, strict=True)
+    samples, sums, squares, lows, highs, all_buckets, all_counts = zip(*filled, strict=True)
+    histogram = dict.fromkeys(sorted(set(chain(*all_buckets))), 0)
+    for bucket, count in zip(chain(*all_buckets), chain(*all_counts), strict=True):
+        histogram[bucket] += count
+    buckets, counts = tuple(histogram), tuple(histogram.values())
     return Durations(sum(samples), sum(sums), sum(squares), min(lows), max(highs), buckets, counts)

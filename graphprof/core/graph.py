@@ -148,6 +148,8 @@ class Holdings:
         return self._sums[measure]
 
     def below(self, nodes: Sequence[int], measure: str) -> int:
+        if len(nodes) == 1 and nodes[0] not in self._shared:
+            return self._private(measure)[nodes[0]]
         units = set(nodes).union(*filter(None, map(self._shared.get, nodes)))
         counted = outermost(list(units), self._above) if len(nodes) > 1 else units
         return sum(map(self._private(measure).__getitem__, counted))

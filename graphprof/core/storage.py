@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from functools import cache
+from itertools import chain, islice
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from graphprof.core.durations import BUCKETS, Durations
-from graphprof.core.recording import NO_PARENT, Recording
+from graphprof.core.recording import NO_PARENT, Recording, maker
 
 VERSION = 1
 MAX_FILE_BYTES = 256 << 20
@@ -51,61 +52,59 @@ def decode(document: Any) -> Recording:
     if version != VERSION:
         raise ValueError(f"damaged report: {version!r:.40} is not a format version")
     try:
-        recording = _decoder(Recording)({k: v for k, v in document.items() if k not in ("format", "version")})
+        [recording] = _decode(Recording, [{k: v for k, v in document.items() if k not in ("format", "version")}])
         _check_references(recording)
     except ValueError as error:
         raise ValueError(f"damaged report: {error}") from None
     return recording
 
 
-@cache
-def _decoder(kind: Any) -> Callable[[Any], Any]:
-    """Build the function that checks and converts JSON to one annotated type."""
+_hints = cache(get_type_hints)
+
+
+def _decode(kind: Any, values: list[Any]) -> list[Any]:
+    """Check and convert JSON to one annotated type. All its values go together, so the loops run in C."""
     arguments = get_args(kind)
     if get_origin(kind) is UnionType:
-        present = _decoder(arguments[0])
-        return lambda value: None if value is None else present(value)
+        present = iter(_decode(arguments[0], [value for value in values if value is not None]))
+        return [None if value is None else next(present) for value in values]
     if get_origin(kind) is tuple:
-        item = _decoder(arguments[0])
-
-        def sequence(value: Any) -> tuple[Any, ...]:
-            if type(value) is not list or (arguments[-1] is not ... and len(value) != len(arguments)):
-                raise ValueError(f"expected a list, found {value!r:.40}")
-            return tuple(map(item, value))
-
-        return sequence
+        _require_types(values, {list}, "a list")
+        if arguments[-1] is not ... and not {len(arguments)}.issuperset(map(len, values)):
+            raise ValueError(f"expected lists of {len(arguments)} items")
+        items = iter(_decode(arguments[0], list(chain.from_iterable(values))))
+        return [tuple(islice(items, size)) for size in map(len, values)]
     if hasattr(kind, "_fields"):
-        return _record_decoder(kind)
-
-    def scalar(value: Any) -> Any:
-        if kind is float and type(value) in (int, float) and abs(value) < math.inf:
-            return value
-        if type(value) is not kind or kind is float or (kind is int and not NO_PARENT <= value < _MAX_NUMBER):
+        return _decode_records(kind, values)
+    _require_types(values, {int, float} if kind is float else {kind}, kind.__name__)
+    for value in values if kind is float else (min(values), max(values)) if kind is int and values else ():
+        if not (abs(value) < math.inf if kind is float else NO_PARENT <= value < _MAX_NUMBER):
             raise ValueError(f"expected {kind.__name__} in range, found {value!r:.40}")
-        return value
-
-    return scalar
+    return values
 
 
-def _record_decoder(kind: Any) -> Callable[[Any], Any]:
-    fields = {field: _decoder(hint) for field, hint in get_type_hints(kind).items()}
-    required = fields.keys() - kind._field_defaults.keys()
+def _require_types(values: list[Any], types: set[type], expected: str) -> None:
+    if not types.issuperset(map(type, values)):
+        raise ValueError(f"expected {expected}, found {next(v for v in values if type(v) not in types)!r:.40}")
 
-    def record(value: Any) -> Any:
-        if type(value) is not dict:
-            raise ValueError(f"expected an object, found {value!r:.40}")
-        if not required <= value.keys() <= fields.keys():
-            wrong = min(required - value.keys() or value.keys() - fields.keys())
-            raise ValueError(f"{'unknown' if wrong in value else 'missing'} field {wrong!r:.40}")
-        decoded = {}
-        for field, item in value.items():
-            try:
-                decoded[field] = fields[field](item)
-            except ValueError as error:
-                raise ValueError(f"{field}: {error}") from None
-        return kind(**decoded)
 
-    return record
+def _decode_records(kind: Any, values: list[Any]) -> list[Any]:
+    _require_types(values, {dict}, "an object")
+    if unknown := set(chain.from_iterable(values)).difference(kind._fields):
+        raise ValueError(f"unknown field {min(unknown)!r:.40}")
+    fields = []
+    for field, hint in _hints(kind).items():
+        try:
+            given = _decode(hint, [value[field] for value in values if field in value])
+        except ValueError as error:
+            raise ValueError(f"{field}: {error}") from None
+        if len(given) < len(values):
+            if field not in kind._field_defaults:
+                raise ValueError(f"missing field {field!r}")
+            present, default = iter(given), kind._field_defaults[field]
+            given = [next(present) if field in value else default for value in values]
+        fields.append(given)
+    return list(map(maker(kind), zip(*fields, strict=True)))
 
 
 def _check_references(recording: Recording) -> None:
@@ -113,8 +112,8 @@ def _check_references(recording: Recording) -> None:
         if not holds:
             raise ValueError(problem)
 
-    def within(indices: Iterable[int], size: int) -> bool:
-        return all(0 <= index < size for index in indices)
+    def within(indices: Sequence[int], size: int) -> bool:
+        return not indices or (min(indices) >= 0 and max(indices) < size)
 
     def sound(durations: Durations) -> bool:
         return (
@@ -127,8 +126,8 @@ def _check_references(recording: Recording) -> None:
     nodes, paths = len(recording.nodes), recording.paths
     require(len({node.name for node in recording.nodes}) == nodes, "two nodes share a name")
     require(bool(recording.roots) and within(recording.roots, nodes), "a root is not a node")
-    require(all(within(node.declares, nodes) for node in recording.nodes), "a node declares a missing node")
-    require(within((path.node for path in paths), nodes), "a path refers to a missing node")
+    require(within([at for node in recording.nodes for at in node.declares], nodes), "a node declares a missing node")
+    require(within([path.node for path in paths], nodes), "a path refers to a missing node")
     require(all(path.parent < index for index, path in enumerate(paths)), "a path comes before its parent")
     require(all(sound(path.timing.durations) for path in paths), "a histogram does not match its sample count")
     require(all(len(rank) == nodes for rank in recording.rank_ns), "rank_ns does not match the nodes")

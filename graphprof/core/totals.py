@@ -44,7 +44,7 @@ def totals_of(analysis: Analysis) -> Totals:
     values = read_all(analysis.whole)
     unknown_ops = Counter(f"{name} (outside any call)" for name in recording.outside_ops)
     for index, metering in zip(analysis.node_of, analysis.meterings, strict=True):
-        if (node := recording.nodes[index]).opaque and metering.calls and not node.declares:
+        if index in analysis.opaque_nodes and metering.calls and not (node := recording.nodes[index]).declares:
             unknown_ops[f"{node.type} (outside torch)"] += metering.calls
         for op in metering.ops:
             if not op.known:

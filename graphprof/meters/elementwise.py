@@ -45,7 +45,7 @@ def floats(x: Any) -> int:
 
 
 def given(a: Args, *names: str) -> int:
-    return sum(a.get(name) is not None for name in names)
+    return len([name for name in names if a.get(name) is not None])
 
 
 def per_output(flops: int) -> Formula:

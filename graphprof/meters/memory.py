@@ -83,11 +83,11 @@ class LiveBytes:
 
     def made_since(self, births: int, tensors: Iterable[Any]) -> int:
         """The bytes of the storages under `tensors` that are younger than `births`."""
-        total = 0
-        for key in set(map(id, _holders(tensors))) if births < self.births else ():
-            if (block := self._blocks.get(key)) is not None and block.born >= births:
-                total += block.size
-        return total
+        sizes = {}
+        for holder in _holders(tensors) if births < self.births else ():
+            if (block := self._blocks.get(id(holder))) is not None and block.born >= births:
+                sizes[block.key] = block.size
+        return sum(sizes.values())
 
 
 class AllocatorPeak:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
 from typing import TypeVar
 
 from graphprof.core.analysis import Analysis
@@ -62,7 +61,10 @@ def build(analysis: Analysis, *, once: bool, idle: bool) -> list[Entry]:
             entry = Entry(recording.nodes[node].name, [node], analysis.paths_of[node] if once else own)
             first.setdefault(node, entry)
             parent.children.append(entry)
-            if below := list(chain.from_iterable(map(analysis.children.__getitem__, entry.paths))):
+            below = []
+            for path in entry.paths:
+                below += analysis.children[path]
+            if below:
                 pending.append((entry, below))
 
     unused = {w.nodes[0] for w in recording.weights or () if not w.used and w.kind != "buffer"} if idle else ()

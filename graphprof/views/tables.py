@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from graphprof.core.analysis import Analysis, Share
 from graphprof.core.errors import check_choice, check_count
+from graphprof.core.metrics import METRICS
 from graphprof.core.totals import Totals
 from graphprof.views import footer, nodes
 from graphprof.views.columns import METRIC_HEADINGS, Cells, Choice, Where, choose, matcher, sorter, values_of
@@ -140,6 +141,7 @@ _MODELKIT = [
     Heading("total_s", "Total duration (s)", "s"),
     Heading("total_pct", "Total percentage %", "%"),
 ]
+_PER_CALL = {"net_per_call_s": "net_s", "per_call_s": "total_s"}
 _METERED = [*(METRIC_HEADINGS[id] for id in ("params", "macs", "flops")), Heading("peak_bytes", "Peak memory (B)", "B")]
 
 
@@ -148,12 +150,14 @@ def modelkit_grid(analysis: Analysis, totals: Totals, request: Request) -> Grid:
     headings = _MODELKIT + (_METERED if analysis.metered else [])
     request = request._replace(view="flat", sort="total_s" if analysis.timed else "flops")
     lines, _, note = request.select(analysis, extras=False)
+    metrics = [METRICS[_PER_CALL.get(heading.id, heading.id)] for heading in headings]
+    divided = [at for at, heading in enumerate(headings) if heading.id in _PER_CALL]
     rows = []
     for line in lines:
-        cells = nodes.cells_of(line.entry.name, line.share)
-        calls = cells.calls if analysis.timed and line.entry.kind == NODE else 0
-        per_call = {"net_per_call_s": cells.net_s, "per_call_s": cells.total_s}
-        values = [(per_call[h.id] / calls if calls else None) if h.id in per_call else cells[h.id] for h in headings]
+        values = [metric.read(line.share) for metric in metrics]
+        calls = line.share.calls if line.entry.kind == NODE else 0
+        for at in divided:
+            values[at] = values[at] / calls if calls else None
         rows.append(Row(line.entry.name, nodes.label_of(line, full=True, typed=False), values))
     notes = [note] if note else []
     if analysis.metered:
