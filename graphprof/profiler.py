@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import Context
 from functools import cache, partial
@@ -93,32 +93,28 @@ class Profiler:
             with patching.lock:
                 self._undo.append(threads.follow(self._recorder))
                 self._undo.append(patching.make_room(self._found.depth()))
-                self._patch(())
+                self._patch()
         except BaseException:
             self._release()
             raise
         self._recorder.active = True
 
-    def _patch(self, patched: Sequence[int]) -> None:
-        """`patched` says, for each node that was known before, how many of its entries have their patch."""
+    def _patch(self) -> None:
         wrapping, nodes = Wrapping(self._recorder), self._found.nodes
-        # Stages go on first, so that a method which is both runs its stage inside its model's call.
-        for index in sorted(range(len(nodes)), key=lambda index: nodes[index].model is not None):
-            model, entries = nodes[index].model, nodes[index].entries
-            for holder, attribute, method, is_relay in entries[patched[index] :] if index < len(patched) else entries:
-                site = Site(index, method, model is not None)
-                is_layer = holder is model and attribute == "forward"
-                wrap = partial(wrapping.wrap_layer, site, model) if is_layer else partial(wrapping.wrap, site)
-                needless = partial(self._recorder.is_inside, site) if is_relay else None
-                if undo := patching.patch(holder, attribute, wrap, needless):
-                    self._undo.append(undo)
+        for index, holder, attribute, method, is_relay in self._found.take_entries(self._recorder.serial, self._undo):
+            model = nodes[index].model
+            site = Site(index, method, model is not None)
+            is_layer = holder is model and attribute == "forward"
+            wrap = partial(wrapping.wrap_layer, site, model) if is_layer else partial(wrapping.wrap, site)
+            needless = partial(self._recorder.is_inside, site) if is_relay else None
+            if undo := patching.patch(holder, attribute, wrap, needless):
+                self._undo.append(undo)
 
     @seldom_collected
     def _catch_up(self, root: Any = None, name: str | None = None) -> None:
         """Attach to a further root or, without one, to the sub-models that were loaded or replaced since."""
         with patching.lock:
-            patched = [len(node.entries) for node in self._found.nodes]
-            first = len(patched)
+            first = len(self._found.nodes)
             if root is None:
                 self._found.search_again()
             else:
@@ -127,7 +123,7 @@ class Profiler:
             self._recorder.table.allow(len(self._found.nodes) - first)
             for meter in self._meters:
                 meter.expect(self._found.nodes[first:])
-            self._patch(patched)
+            self._patch()
 
     def __enter__(self) -> Profiler:
         self._require_attached()

@@ -85,14 +85,15 @@ class _Catcher:
     def _first_call(self, model: Any, name: str, args: Any, kwargs: Any) -> Any:
         variables = list(vars(sys.modules["__main__"]).items())
         label = next((key for key, value in variables if value is model), None)
+        known = 0 if self.profiler is None else len(self.profiler._found.nodes)
         if self.profiler is None:
             self.profiler = Profiler(
                 {label or getattr(model, "configuration_key", None) or type(model).__name__: model}
             )
         else:
             self.profiler._catch_up(model, label)
-        compiled = [node for node in self.profiler._found.nodes if node.compiled]
-        self._inside_compiled = {id(module) for node in compiled for _, module in node.holds}
+        compiled = [node for node in self.profiler._found.nodes[known:] if node.compiled]
+        self._inside_compiled.update(id(module) for node in compiled for _, module in node.holds)
         meters = self._meter and not self.profiler._recorder.running()
         with self.profiler._metering() if meters else nullcontext():
             return getattr(model, name)(*args, **kwargs)

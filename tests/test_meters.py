@@ -339,3 +339,14 @@ def test_a_checkpoints_replay_is_neither_a_run_nor_a_failure():
             model(torch.ones(4, requires_grad=True)).sum().backward()
     assert profiler.report().totals.runs == 2
     assert set(column(profiler.report(), "errors").values()) == {0}
+
+
+def test_merging_focused_reports_keeps_their_figures_per_run():
+    shared = nn.Linear(2, 3)
+    often, seldom = nn.Sequential(shared), nn.Sequential(shared)
+    with graphprof.Profiler({"often": often, "seldom": seldom}) as profiler, profiler.metering():
+        for model in (often, often, often, seldom):
+            model(torch.ones(1, 2))
+    focused = profiler.report().focus("often.0")
+    assert focused.totals.macs == 12
+    assert graphprof.merge([focused, focused]).totals.macs == 12

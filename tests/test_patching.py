@@ -340,3 +340,53 @@ def test_a_layers_argument_can_still_be_passed_by_keyword():
             with contextlib.suppress(RuntimeError):
                 model(x=torch.ones(width))
     assert [profiler.report().graph.nodes["layer"][id] for id in ("calls", "errors")] == [3, 1]
+
+
+def test_a_models_module_may_shadow_builtins(clock):
+    names = {"__name__": "script", "torch": torch, "len": 1, "type": "resnet", "id": 7}
+    exec(
+        "class Layer(torch.nn.Module):\n def forward(self, x): return x\n"
+        "class Plain:\n def predict(self, x, times=3): return [self.layer(x) for _ in range(times)]",
+        names,
+    )
+    root = Model(clock, plain=names["Plain"]())
+    root.model_dependencies["plain"].layer = names["Layer"]()
+    with graphprof.Profiler(root, clock=clock) as profiler:
+        root.predict(1)
+        root.predict(1)
+    assert profiler.summary()["Num call"] == [2, 2, 6]
+
+
+class Scale:
+    def __call__(self, x):
+        return x * 2
+
+
+class Inherited(Scale):
+    pass
+
+
+class Borrower:
+    def __init__(self):
+        self.scale = Inherited().__call__
+
+    def predict(self, x):
+        return self.scale(x)
+
+
+def test_plain_models_inside_a_module_compile_whole_while_attached():
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.third, self.last = Scale(), Scale(), Inherited(), Borrower()
+
+        def forward(self, x):
+            return self.last.predict(self.third(self.second(self.first(x))))
+
+    network, before = Network(), (dict(vars(Scale)), dict(vars(Inherited)))
+    with graphprof.Profiler(network) as outer, graphprof.Profiler(network) as inner:
+        assert network(torch.ones(1)) == 16
+        for profiler in (outer, inner):
+            assert profiler.summary()["Num call"] == [1] * 6
+        assert torch.compile(network, backend="eager", fullgraph=True)(torch.ones(1)) == 16
+    assert (dict(vars(Scale)), dict(vars(Inherited))) == before

@@ -5,24 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphprof.capture.adapters import ENTRIES
+from graphprof.capture.entries import Entry, aliases_of
 from graphprof.capture.kinds import Kind, class_attribute, is_method, state_of
-from graphprof.capture.search import Search
+from graphprof.capture.patching import Undo
+from graphprof.capture.search import Contents, Search
 from graphprof.core.errors import unknown
 from graphprof.core.recording import maker
 
 MAX_NODES = 200_000
-
-
-class Entry(NamedTuple):
-    """Calling `holder.attribute` enters a node through `method`."""
-
-    holder: Any
-    attribute: str
-    method: str
-    is_relay: bool = False
 
 
 _entry = maker(Entry)
@@ -36,12 +29,11 @@ class Found:
     parameters: Sequence[tuple[str, Any]] = ()  # Its parameters that are in no module.
     compiled = opaque = False
 
-    def __init__(self, name: str, type_name: str, model: Any, entries: list[Entry]) -> None:
+    def __init__(self, name: str, type_name: str, model: Any) -> None:
         self.name = name
         self.prefix = f"{name}."
         self.type = type_name
         self.model = model
-        self.entries = entries
         self.declares: tuple[int, ...] = ()
 
 
@@ -56,16 +48,20 @@ class Discovery:
         self._by_name: dict[str, int] = {}
         self._repeats: dict[str, int] = {}
         self._searched = 0
+        self.entries: list[Entry] = []
+        self._taken = 0
+        self._stages: set[tuple[int, int, str]] = set()
+        self._unresolved: list[Contents] = []  # Those with bound methods.
 
     def add_root(self, model: Any, name: str | None, methods: Iterable[str], *, alone: bool) -> None:
         if isinstance(model, type):
             raise TypeError(f"expected a model, not the class {model.__name__}: make an instance of it first")
         index = self._add(model, name or type(model).__name__, insist=name is not None)
-        root = self.nodes[index]
         if alone:
-            root.prefix = ""
-        entered = {entry.attribute for entry in root.entries}
-        root.entries += [Entry(model, m, m) for m in methods if m not in entered and has_method(model, m)]
+            self.nodes[index].prefix = ""
+        for method in methods:
+            if has_method(model, method) and not any(e.node == index and e.attribute == method for e in self.entries):
+                self.entries.append(Entry(index, model, method, method))
         if index not in self.roots:
             self.roots.append(index)
 
@@ -74,7 +70,7 @@ class Discovery:
             raise no_entry(f"dependency {name!r}", model)
         self.nodes[self.roots[0]].given += (self._add(model, name),)
 
-    def add_node(self, name: str, type_name: str, model: Any = None, entries: list[Entry] | None = None) -> int:
+    def add_node(self, name: str, type_name: str, model: Any = None) -> int:
         if len(self.nodes) >= MAX_NODES:
             raise ValueError(f"{name!r} is past the limit of {MAX_NODES:,} models, stages and sections")
         unique = name
@@ -82,7 +78,7 @@ class Discovery:
             self._repeats[name] = self._repeats.get(name, 1) + 1
             unique = f"{name}~{self._repeats[name]}"
         self._by_name[unique] = len(self.nodes)
-        self.nodes.append(Found(unique, type_name, model, entries or []))
+        self.nodes.append(Found(unique, type_name, model))
         return len(self.nodes) - 1
 
     def search(self) -> None:
@@ -110,8 +106,24 @@ class Discovery:
         return id(model) in self._by_id
 
     def forget_models(self) -> None:
+        self.entries = []
         for node in self.nodes:
-            node.model, node.entries, node.holds, node.parameters = None, [], (), ()
+            node.model, node.holds, node.parameters = None, (), ()
+
+    def take_entries(self, recorder: int, undo: list[Undo]) -> list[Entry]:
+        """The entries that have no patch yet, in the order to patch them. The first is the innermost.
+
+        A method that is both a stage and a model's entry runs its stage inside the model's call.
+        """
+
+        def stages_first(entries: list[Entry]) -> list[Entry]:
+            return sorted(entries, key=lambda entry: self.nodes[entry.node].model is not None)
+
+        fresh = self.entries[self._taken :]
+        aliases = aliases_of(self.entries, self._unresolved, recorder, undo) if self._unresolved else []
+        self.entries += aliases
+        self._taken, self._unresolved = len(self.entries), []
+        return stages_first(aliases) + stages_first(fresh)
 
     def add_stage(self, path: str) -> None:
         """`path` is a method of a root, or follows a node's name or an attribute path from a root."""
@@ -131,32 +143,44 @@ class Discovery:
         raise unknown("stage", path, [path.removesuffix(method) + name for name in _public_methods(cls)])
 
     def _add_stage(self, owner: Found, holder: Any, method: str, name: str) -> None:
-        for stage in map(self.nodes.__getitem__, owner.given):
-            if stage.type == "stage" and stage.entries[0].holder is holder and stage.entries[0].method == method:
-                return
-        owner.given += (self.add_node(name, "stage", None, [Entry(holder, method, method)]),)
-        owner.declares += owner.given[-1:]
+        if (key := (id(owner), id(holder), method)) not in self._stages:
+            self._stages.add(key)
+            owner.given += (self.add_node(name, "stage"),)
+            owner.declares += owner.given[-1:]
+            self.entries.append(Entry(owner.given[-1], holder, method, method))
 
     def _add(self, model: Any, name: str, insist: bool = False) -> int:
         """A `configuration_key` outranks `name`, unless the user gave that."""
         if id(model) in self._by_id:
             return self._by_id[id(model)]
         kind = self._search.kinds[type(model)]
-        entries = []
-        for method in kind.entries_of(model):
-            entries.append(_entry((model, method, method, method == kind.adapter.relay)))
-        state = state_of(model)
+        state, methods = state_of(model), kind.entries_of(model)
         if kind.adapter.wraps:
             index = self._add(state[kind.adapter.wraps], name, insist)
-            self.nodes[index].entries += [entry._replace(method=f"wrapped {entry.method}") for entry in entries]
+            self.entries += [Entry(index, model, method, f"wrapped {method}") for method in methods]
         else:
             key = state.get("configuration_key", kind.class_state.get("configuration_key"))
-            name = key if type(key) is str and key and not insist else name
-            index = self.add_node(name, kind.cls.__name__, model, entries)
+            index = self.add_node(key if type(key) is str and key and not insist else name, kind.cls.__name__, model)
             if kind.is_module:
-                _enter_module(self.nodes[index], kind, state)
+                methods = self._enter_module(index, kind, state, methods)
+            for method in methods:
+                self.entries.append(_entry((index, model, method, method, method == kind.adapter.relay)))
         self._by_id[id(model)] = index
         return index
+
+    def _enter_module(self, index: int, kind: Kind, state: dict[str, Any], methods: list[str]) -> list[str]:
+        """Add the ways into a torch module that bypass `forward` or run code around it. Gives the methods left."""
+        node = self.nodes[index]
+        if state.get("_compiled_call_impl") is not None:  # After `module.compile()`.
+            node.compiled = True
+            self.entries.append(Entry(index, node.model, "_compiled_call_impl", "forward"))
+            return [method for method in methods if method != "forward"]
+        if kind.is_compiled or ("forward" in state and hasattr(state["forward"], "_torchdynamo_orig_callable")):
+            node.compiled = True
+        elif methods and (state.get("_forward_pre_hooks") or state.get("_forward_hooks") or kind.rewrites_forward):
+            # The work of a hook, such as applying a pruning mask, is its module's.
+            self.entries.append(Entry(index, node.model, "_call_impl", "__call__"))
+        return methods
 
     def _search_node(self, node: Found) -> None:
         model, search = node.model, self._search
@@ -178,26 +202,8 @@ class Discovery:
         declares += [self._add(child, node.prefix + path) for path, child in contents.models]
         node.declares, node.holds, node.parameters = tuple(declares), contents.holds, contents.parameters
         node.opaque = kind.adapter.opaque or contents.matrices
-        # `self.embed = encoder.encode` was bound before any patch, so it needs one of its own.
-        for holder, attribute, method in contents.aliases:
-            entries = self.nodes[self._by_id[id(method.__self__)]].entries if self.knows(method.__self__) else []
-            name = getattr(method, "__name__", "")
-            known = any(entry.holder is holder and entry.attribute == attribute for entry in entries)
-            if not known and any(entry.method == name for entry in entries):
-                entries.append(Entry(holder, attribute, name))
-
-
-def _enter_module(node: Found, kind: Kind, state: dict[str, Any]) -> None:
-    """Add the ways into a torch module that bypass `forward` or run code around it."""
-    node.compiled = kind.is_compiled or ("forward" in state and hasattr(state["forward"], "_torchdynamo_orig_callable"))
-    # The work of a hook, such as applying a pruning mask, is its module's.
-    surrounded = state.get("_forward_pre_hooks") or state.get("_forward_hooks") or kind.rewrites_forward
-    if state.get("_compiled_call_impl") is not None:  # After `module.compile()`.
-        node.compiled = True
-        node.entries = [entry for entry in node.entries if entry.method != "forward"]
-        node.entries.append(Entry(node.model, "_compiled_call_impl", "forward"))
-    elif node.entries and surrounded and not node.compiled:
-        node.entries.append(Entry(node.model, "_call_impl", "__call__"))
+        if contents.methods:
+            self._unresolved.append(contents)
 
 
 def has_method(thing: Any, name: str) -> bool:
@@ -250,9 +256,10 @@ def discover(
         found.add_stage(stage)
     roots = [found.nodes[root] for root in found.roots]
     for method in methods:
-        if not any(entry.method == method for root in roots for entry in root.entries):
+        if not any(entry.method == method and entry.node in found.roots for entry in found.entries):
             raise unknown("method", method, _public_methods(type(roots[0].model)))
-    for root in roots:
-        if not root.entries and not any(found.nodes[child].type == "stage" for child in root.declares):
+    entered = {entry.node for entry in found.entries}
+    for index, root in zip(found.roots, roots, strict=True):
+        if index not in entered and not any(found.nodes[child].type == "stage" for child in root.declares):
             raise no_entry(repr(root.name), root.model)
     return found

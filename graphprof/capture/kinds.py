@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import gc
+import inspect
 import logging
 import sys
 from collections import UserDict, UserList, deque
@@ -15,6 +16,7 @@ from typing import Any
 from graphprof.capture.adapters import ENTRIES, Adapter, adapter_for, package_of
 
 COLLECTIONS = (dict, list, tuple, deque, set, frozenset)
+KIND_FLAGS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _COMMON_NAMES = {"__call__", "encode", "decode", "transform", "stream", "invoke"}
 _DATA_PACKAGES = {"graphprof", "numpy", "pandas", "polars", "pyarrow", "scipy", "torch", "xarray"}
 _NEVER_MODELS = (str, bytes, type, enum.Enum, BaseException, logging.Logger, logging.Handler)
@@ -44,6 +46,12 @@ def state_of(thing: Any) -> dict[str, Any]:
         return object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return {}
+
+
+def builtin_base(collection: Any) -> Any:
+    """The type to use a collection through, so that no override runs."""
+    cls = type(collection)
+    return cls if cls in COLLECTIONS else next(base for base in COLLECTIONS if issubclass(cls, base))
 
 
 def is_module_class(cls: type) -> bool:

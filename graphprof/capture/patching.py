@@ -13,10 +13,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
+from types import FunctionType
 from typing import Any
 
-from graphprof.capture.kinds import class_attribute, is_module_class, is_mutable_class, state_of
+from graphprof.capture.kinds import KIND_FLAGS, class_attribute, is_module_class, is_mutable_class, state_of
+from graphprof.capture.torchstate import compiling_test
 
 Wrap = Callable[[Any], Any]
 Undo = Callable[[], None]
@@ -116,6 +118,10 @@ def _patch_instance(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
     return partial(stack.remove, wrap)
 
 
+def _is_plain(function: Any) -> bool:
+    return type(function) is FunctionType and not function.__code__.co_flags & KIND_FLAGS
+
+
 class _ClassPatch:
     """A descriptor that gives patched instances their wrapper, and all others what they got before."""
 
@@ -123,6 +129,22 @@ class _ClassPatch:
         self.cls, self.name = cls, name
         self.original = cls.__dict__.get(name, _MISSING)
         self.stacks: dict[int, _Stack] = {}
+        self.member: Any = self  # What goes on the class.
+        if name == "__call__" and _is_plain(function := class_attribute(cls, name)):
+            self.member = self._as_function(function)
+
+    def _as_function(self, function: Any) -> Any:
+        """Dynamo compiles a call of an object only if `__call__` is a real function."""
+        compiling = compiling_test()
+
+        @wraps(function)
+        def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if compiling():
+                return function(instance, *args, **kwargs)
+            return self.__get__(instance, type(instance))(*args, **kwargs)
+
+        vars(call)["_patch"] = self
+        return call
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         stack = self.stacks.get(id(instance))
@@ -143,7 +165,7 @@ class _AttributePatch(_ClassPatch):
     """The same for a callable in the instance's `__dict__`, which only a data descriptor can outrank."""
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        own = state_of(instance).get(self.name, _MISSING)
+        own = getattr(instance, "__dict__", {}).get(self.name, _MISSING)  # Dynamo cannot trace `state_of`.
         if own is _MISSING or class_attribute(type(instance), self.name) is not self:
             return super().__get__(instance, owner)
         stack = self.stacks.get(id(instance))
@@ -157,12 +179,26 @@ class _AttributePatch(_ClassPatch):
             raise AttributeError(self.name)
 
 
+def _patch_behind(member: Any) -> _ClassPatch | None:
+    patch = state_of(member).get("_patch", member)
+    return patch if isinstance(patch, _ClassPatch) and patch.member is member else None
+
+
+def method_of(holder: Any, name: str) -> Any:
+    """What calling `holder.name` runs now. None if it is not on offer, as in some of scikit-learn's estimators."""
+    try:
+        method = object.__getattribute__(holder, name)
+    except AttributeError:
+        return None
+    while name == "__call__" and (patch := _patch_behind(getattr(method, "__func__", None))):
+        method = patch.__get__(holder, type(holder))
+    return method
+
+
 def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any, needless: Callable[[], bool] | None) -> Undo:
     cls = type(holder)
     own = _MISSING if name == "__call__" else state_of(holder).get(name, _MISSING)
-    descriptor = cls.__dict__.get(name)
-    if not isinstance(descriptor, _ClassPatch):
-        descriptor = _ClassPatch(cls, name)
+    descriptor = _patch_behind(cls.__dict__.get(name)) or _ClassPatch(cls, name)
     if own is not _MISSING:
         descriptor.__class__ = _AttributePatch
     stack = descriptor.stacks.get(id(holder)) or _Stack(holder, name, own, base)
@@ -175,14 +211,14 @@ def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any, needless: Callab
         if not stack.wraps:
             del descriptor.stacks[id(holder)]
         if not descriptor.stacks:
-            restore_class(cls, name, descriptor, descriptor.original)
+            restore_class(cls, name, descriptor.member, descriptor.original)
 
     stack.needless = None if stack.wraps else needless
     stack.wraps.append(wrap)
     stack.rebuild()
     descriptor.stacks[id(holder)] = stack
-    if cls.__dict__.get(name) is not descriptor:
-        type.__setattr__(cls, name, descriptor)
+    if cls.__dict__.get(name) is not descriptor.member:
+        type.__setattr__(cls, name, descriptor.member)
     return undo
 
 
@@ -224,10 +260,7 @@ def _takes_instance_patch(cls: type) -> bool:
 
 def patch(holder: Any, name: str, wrap: Wrap, needless: Callable[[], bool] | None = None) -> Undo | None:
     """Replace `holder.name` by `wrap(holder.name)`. Gives None if the object does not offer that method."""
-    try:
-        base = object.__getattribute__(holder, name)
-    except AttributeError:  # scikit-learn offers some methods only when an inner estimator has them.
-        return None
+    base = method_of(holder, name)
     cls: type = type(holder)
     if not callable(base):
         return None

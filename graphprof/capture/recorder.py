@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from graphprof.capture.devices import EventClock
-from graphprof.capture.lanes import Clock, Frame, Lane, Run, Stream, current_track, this_thread
+from graphprof.capture.lanes import Clock, Frame, Lane, Run, Stream, current_track, serials, this_thread
 from graphprof.capture.ledger import Ledger
 from graphprof.capture.paths import PathTable, Place, Site
 from graphprof.capture.pieces import UNRECORDED, Continuation, FramedPiece, Piece, TimedPiece
@@ -36,6 +36,7 @@ class Recorder:
     def __init__(
         self, nodes: int, clock: Clock, events: Callable[[], EventClock | None], shapes: bool, keep_runs: int
     ) -> None:
+        self.serial = next(serials)
         self.active = False
         self.exclusive = False  # Whether one root call at a time is all the traffic that there is.
         self._root: Any = None

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import deque
+from functools import partial
 from itertools import islice
 from types import MethodType
 from typing import Any
 
 from numpy import ndarray
 
-from graphprof.capture.kinds import COLLECTIONS, Kind, Kinds, class_attribute, state_of
+from graphprof.capture.kinds import Kind, Kinds, builtin_base, class_attribute, state_of
+from graphprof.capture.standins import StandIn
 from graphprof.capture.torchstate import loaded_torch
 
 _PROBE = 2_000  # Items in a row without a model, after which an attribute counts as data.
@@ -17,19 +20,32 @@ _MAX_HELPERS = 2  # How many objects that are no models may stand between a mode
 
 
 class Contents:
-    __slots__ = ("aliases", "holds", "in_module", "matrices", "model", "models", "parameters", "seen")
+    __slots__ = (
+        "aliases",
+        "holds",
+        "in_module",
+        "keepers",
+        "matrices",
+        "methods",
+        "model",
+        "models",
+        "parameters",
+        "seen",
+    )
 
     def __init__(self, model: Any, in_module: bool, skipped: Any) -> None:
         self.model, self.in_module = model, in_module
         self.models: list[tuple[str, Any]] = []
         self.holds: list[tuple[str, Any]] = []  # The modules whose weights are the model's own.
         self.parameters: list[tuple[str, Any]] = []  # Those that are in no module.
-        self.aliases: list[tuple[Any, str, MethodType]] = []  # Other models' methods, kept in attributes.
+        self.methods = 0  # How many bound methods the search has come across.
+        self.aliases: list[tuple[Any, str, MethodType]] = []  # Those that are kept in attributes.
+        self.keepers: dict[int, tuple[Any, bool]] = {}  # What contains others, and if that is an object's state.
         self.matrices = False  # Whether it keeps NumPy matrices, and so probably computes outside torch.
-        self.seen = {id(model), id(skipped)}
+        self.seen = {id(model): model, id(skipped): skipped}
 
     def count(self) -> int:
-        return len(self.models) + len(self.holds) + len(self.parameters)
+        return len(self.models) + len(self.holds) + len(self.parameters) + self.methods
 
 
 class Search:
@@ -53,7 +69,9 @@ class Search:
         for step in path.split(".") if path else ():
             kind = self.kinds[type(thing)]
             modules = state_of(thing).get("_modules", {}) if kind.is_module else {}
-            members = _items(thing, 0, _base(thing).__len__(thing)) if kind.is_collection else kind.attributes(thing)
+            members = (
+                _items(thing, 0, builtin_base(thing).__len__(thing)) if kind.is_collection else kind.attributes(thing)
+            )
             thing = {**dict(members), **modules}.get(step)
         return thing
 
@@ -72,13 +90,23 @@ class Search:
         for label, member in members:
             if kind.is_module or not depth:
                 self._budget = _PROBE
+            methods = found.methods
             self._visit(found, member, f"{path}{label}", depth, helpers)
-            if type(member) is MethodType and member.__self__ is not thing and label in state_of(thing):
+            if found.methods == methods or state_of(thing).get(label) is not member:
+                continue
+            if type(member) is not MethodType:
+                found.keepers[id(thing)] = state_of(thing), True
+            elif member.__self__ is not thing or label != getattr(member, "__name__", None):
                 found.aliases.append((thing, label, member))
 
     def _visit(self, found: Contents, thing: Any, path: str, depth: int, helpers: int, crowd: bool = False) -> None:
         """Inside a helper or a `crowd`, a method as common as `encode` or `__call__` does not make a model."""
-        if type(thing) is MethodType:
+        if type(thing) is partial and depth < _MAX_NESTING:
+            for label, part in [("", thing.func), (".args", thing.args), (".keywords", thing.keywords)]:
+                self._visit(found, part, path + label, depth + 1, helpers, crowd)
+            return
+        if type(thing) is MethodType or type(thing) is StandIn:
+            found.methods += 1
             thing = thing.__self__
         kind, in_module = self.kinds[type(thing)], found.in_module
         if kind.may_be_model and self.is_model(thing) and (kind.is_surely_model or not (helpers or crowd)):
@@ -97,17 +125,20 @@ class Search:
                 return
             if id(thing) in found.seen or id(thing) in self.barren or (depth >= _MAX_NESTING and not kind.is_module):
                 return
-            found.seen.add(id(thing))
+            found.seen[id(thing)] = thing
             before = found.count()
             if kind.is_collection:
+                methods = found.methods
                 self._collection(found, thing, path, depth + 1, helpers)
+                if found.methods > methods and issubclass(kind.cls, dict | list | deque):
+                    found.keepers[id(thing)] = thing, False
             else:
                 self._inside(found, thing, kind, f"{path}.", depth + 1, helpers + is_helper)
             if not depth and not (in_module and kind.is_record) and before == found.count():
                 self.barren[id(thing)] = thing
 
     def _collection(self, found: Contents, thing: Any, path: str, depth: int, helpers: int) -> None:
-        position, crowd = 0, _base(thing).__len__(thing) > _PROBE
+        position, crowd = 0, builtin_base(thing).__len__(thing) > _PROBE
         while self._budget > 0 and (items := _items(thing, position, self._budget)):
             position += len(items)
             for label, item in items:
@@ -121,13 +152,9 @@ class Search:
                     return
 
 
-def _base(collection: Any) -> Any:
-    return next(base for base in COLLECTIONS if issubclass(type(collection), base))
-
-
 def _items(collection: Any, start: int, count: int) -> list[tuple[str, Any]]:
-    """Some labelled items, read through the built-in type so that no override runs."""
-    base = _base(collection)
+    """Some labelled items."""
+    base = builtin_base(collection)
     items = list(islice(dict.items(collection) if base is dict else base.__iter__(collection), start, start + count))
     if base is dict:
         return [(_label(key, position), value) for position, (key, value) in enumerate(items, start)]

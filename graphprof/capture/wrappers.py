@@ -9,7 +9,7 @@ import threading
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from graphprof.capture.kinds import is_method
+from graphprof.capture.kinds import KIND_FLAGS, is_method
 from graphprof.capture.lanes import FAILED, WINDOW_SIZE, Frame
 from graphprof.capture.paths import Site
 from graphprof.capture.pieces import RETURNED, Piece, TimedPiece
@@ -17,8 +17,7 @@ from graphprof.capture.recorder import APART, AWAITED, Recorder
 from graphprof.capture.streams import LAZY, Call, Function, async_generator_of, drive, finish, outcome_of
 from graphprof.capture.torchstate import compiling_test
 
-_KIND_FLAGS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_UNUSUAL = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | _KIND_FLAGS
+_UNUSUAL = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | KIND_FLAGS
 
 
 class Wrapping:
@@ -27,7 +26,7 @@ class Wrapping:
     def __init__(self, recorder: Recorder) -> None:
         plain, self._make_layer = _hot_paths(recorder)
         self._layers: dict[Function, Function | None] = {}  # All instances of a class share one.
-        self._sites = recorder.table.layers
+        self._sites, self._serial = recorder.table.layers, recorder.serial
         self._makers = {
             0: plain,
             inspect.CO_COROUTINE: functools.partial(_coroutine, recorder),
@@ -53,11 +52,17 @@ class Wrapping:
         """A method stays a bound method, so that a copy of it is bound to the copy, and passes through."""
         model, function = (target.__self__, target.__func__) if type(target) is MethodType else (None, target)
         if type(function) is FunctionType:
-            wrapper = self._makers[function.__code__.co_flags & _KIND_FLAGS](site, function, model)
+            wrapper = self._makers[function.__code__.co_flags & KIND_FLAGS](site, function, model)
         else:
             wrapper = self._makers[inspect.CO_COROUTINE * inspect.iscoroutinefunction(function)](site, function, model)
-        wrapper = disguise(wrapper, function)
+        wrapper = _marked(disguise(wrapper, function), self._serial)
         return wrapper if model is None else MethodType(wrapper, model)
+
+
+def _marked(wrapper: Any, serial: int) -> Any:
+    """For `standins.unwrapped`."""
+    wrapper._recorded_by = serial, wrapper.__wrapped__
+    return wrapper
 
 
 def disguise(wrapper: Any, function: Any) -> Any:
@@ -66,7 +71,7 @@ def disguise(wrapper: Any, function: Any) -> Any:
     A wrapper that reads no global also gets the function's: torch.jit.script takes a method's source from
     the wrapped function, but the names in it from the wrapper.
     """
-    if type(function) is not FunctionType or wrapper.__code__.co_flags & _KIND_FLAGS:
+    if type(function) is not FunctionType or wrapper.__code__.co_flags & KIND_FLAGS:
         # What else the callable offers, such as `cache_info`, stays within reach.
         extras = [name for name, member in vars(type(function)).items() if name[0] != "_" and is_method(member)]
         return functools.update_wrapper(wrapper, function, (*functools.WRAPPER_ASSIGNMENTS, *extras))
@@ -183,7 +188,7 @@ def _hot_paths(recorder: Recorder) -> tuple[Any, Any]:
         if (name := code.co_varnames[1]) in (*own.co_varnames[2:], *own.co_freevars):
             return None
         layer.__code__ = _renamed(own, name)
-        return disguise(layer, function)
+        return _marked(disguise(layer, function), recorder.serial)
 
     return make_general, make_layer
 

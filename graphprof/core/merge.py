@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from graphprof.core.durations import pool
@@ -117,9 +118,13 @@ def merge(recordings: Sequence[Recording]) -> Recording:
             weight = weight._replace(nodes=tuple(moved[node] for node in weight.nodes))
             weights[weight.names[0]] = _merge_weight(weights.get(weight.names[0], weight), weight)
         placed: list[int] = []
+        twins: Counter[tuple[int, str]] = Counter()  # `focus` keeps a root apart for each old root's number of runs.
         for parent, node_index, shapes, timing, metering in recording.paths:
-            parent = NO_PARENT if parent == NO_PARENT else placed[parent]
-            placed.append(tree.add(Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved))))
+            if parent == NO_PARENT:
+                twins[node_index, shapes] += 1
+            parent, apart = (NO_PARENT, twins[node_index, shapes]) if parent == NO_PARENT else (placed[parent], 0)
+            path = Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved))
+            placed.append(tree.add(path, apart))
         runs += [run._replace(path=tuple(placed[path] for path in run.path)) for run in recording.timeline]
 
     runs.sort()
