@@ -100,20 +100,20 @@ def per_call():
         "empty torch hooks": functools.partial(repeat, network(hooks)),
         "record_function": functools.partial(repeat, network(record_function)),
     }
-    show_per_call("200 torch modules", added(contenders, 7)[1], RUNS * (WIDTH + 1))
+    show_per_call("200 torch modules", added(contenders, 15)[1], RUNS * (WIDTH + 1))
 
     def under_modelkit():
         profiler = SimpleProfiler(theirs)
-        repeat(theirs.predict, 200)
+        repeat(theirs.predict)
         profiler.summary()
 
     plain, ours, theirs = modelkit_pipeline(), modelkit_pipeline(), modelkit_pipeline()
     contenders = {
-        "plain": lambda: repeat(plain.predict, 200),
-        "graphprof": lambda: under_graphprof(ours, lambda: repeat(ours.predict, 200)),
+        "plain": lambda: repeat(plain.predict),
+        "graphprof": lambda: under_graphprof(ours, lambda: repeat(ours.predict)),
         "modelkit": under_modelkit,
     }
-    show_per_call("200 modelkit models", added(contenders, 7)[1], 200 * (WIDTH + 1))
+    show_per_call("200 modelkit models", added(contenders, 7)[1], RUNS * (WIDTH + 1))
 
 
 class Leaf:

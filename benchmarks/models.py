@@ -9,11 +9,10 @@ import statistics
 import torch
 import torchvision
 import transformers
-from calls import two_clock_readings
+from floors import logging_times, raw_facts
 from timing import added, in_a_new_process, seconds, show
 
 import graphprof
-from graphprof.meters.dispatch import watch_ops
 
 
 def narrow_gpt2():
@@ -30,15 +29,6 @@ def vision(name):
 MODELS = {"mobilenet_v3_small": vision("mobilenet_v3_small"), "narrow GPT-2": narrow_gpt2}
 
 
-@contextlib.contextmanager
-def with_two_clock_readings(model):
-    for module in model.modules():
-        two_clock_readings(module)
-    yield
-    for module in model.modules():
-        del module.forward
-
-
 def while_attached(attach, model, x, runs):
     with attach():
         model(x)
@@ -53,16 +43,11 @@ def slowdown():
         contenders = {
             "plain": contextlib.nullcontext,
             "graphprof": functools.partial(graphprof.Profiler, model),
-            "floor": functools.partial(with_two_clock_readings, model),
+            "floor": functools.partial(logging_times, model),
         }
-        base, extras = added(contenders, 60, functools.partial(while_attached, model=model, x=x, runs=10))
+        base, extras = added(contenders, 150, functools.partial(while_attached, model=model, x=x, runs=10))
         rows.append((name, f"{base * 100:.1f}", *(f"{extra / base:.1%}" for extra in extras.values())))
-    show(rows, ["every module timed", "plain ms", "graphprof", "floor: two clock readings"])
-
-
-def with_an_empty_mode(model, x):
-    with watch_ops(lambda *op: None):
-        model(x)
+    show(rows, ["every module timed", "plain ms", "graphprof", "floor: logging times"])
 
 
 def with_flop_counter(model, x):
@@ -102,11 +87,11 @@ def summary():
         contenders = {
             "plain": functools.partial(model, x),
             "graphprof": lambda model=model, x=x: str(graphprof.summary(model, x)),
-            "floor": functools.partial(with_an_empty_mode, model, x),
+            "floor": functools.partial(raw_facts, model, x),
             "FlopCounterMode": functools.partial(with_flop_counter, model, x),
             "torchinfo": functools.partial(with_torchinfo, model, x),
         }
-        ours, floor, *peers = added(contenders, 31)[1].values()
+        ours, floor, *peers = added(contenders, 61)[1].values()
         # torchlens leaves torch's functions wrapped, so it gets a process of its own.
         lens = name in MODELS and in_a_new_process(f"import models; print(models.torchlens_seconds({name!r}))")
         times = [f"{time * 1e3:,.1f}" if time else "-" for time in (ours, floor, *peers, lens)]
@@ -116,7 +101,7 @@ def summary():
         [
             "ms over one forward",
             "graphprof",
-            "floor: seeing each op",
+            "floor: raw facts",
             "FlopCounterMode",
             "torchinfo",
             "torchlens",

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
+from graphprof.capture.disguise import disguise
 from graphprof.capture.kinds import Kind
 from graphprof.capture.patching import Undo, patch_every_instance
 from graphprof.capture.streams import Function
-from graphprof.capture.wrappers import disguise
 from graphprof.profiler import Profiler
 from graphprof.report import Report
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
+from graphprof.capture.disguise import unwrapped
 from graphprof.capture.patching import Undo, method_of
 from graphprof.capture.search import Contents
-from graphprof.capture.standins import Swap, unwrapped
+from graphprof.capture.standins import Swap
 
 
 class Entry(NamedTuple):

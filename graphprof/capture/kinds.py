@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import gc
-import inspect
 import logging
 import sys
 from collections import UserDict, UserList, deque
@@ -16,7 +15,6 @@ from typing import Any
 from graphprof.capture.adapters import ENTRIES, Adapter, adapter_for, package_of
 
 COLLECTIONS = (dict, list, tuple, deque, set, frozenset)
-KIND_FLAGS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _COMMON_NAMES = {"__call__", "encode", "decode", "transform", "stream", "invoke"}
 _DATA_PACKAGES = {"graphprof", "numpy", "pandas", "polars", "pyarrow", "scipy", "torch", "xarray"}
 _NEVER_MODELS = (str, bytes, type, enum.Enum, BaseException, logging.Logger, logging.Handler)

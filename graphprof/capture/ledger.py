@@ -154,10 +154,8 @@ class Ledger:
     def _end_streams(self, spans: Spans) -> Ints:
         """Add each part to its stream. Gives the path and the duration of those now complete."""
         ended = []
-        parts = [(index, *part) for index, window in enumerate(spans.windows) for part in window.parts]
-        starts, durations = (spans.lane_starts(), spans.duration.tolist()) if parts else ({}, [])
-        for index, stream, lane, record, early in parts:
-            ns = durations[starts[index, lane] + record] if (index, lane) in starts else 0
+        for _, stream, row, early in spans.parts():
+            ns = 0 if row is None else int(spans.duration[row])
             for tally in (stream.whole, stream.first_item) if early else (stream.whole,):
                 tally[0] -= 1
                 tally[1] += ns

@@ -14,17 +14,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache, partial, wraps
-from types import FunctionType
 from typing import Any
 
-from graphprof.capture.kinds import KIND_FLAGS, class_attribute, is_module_class, is_mutable_class, state_of
+from graphprof.capture.disguise import is_plain
+from graphprof.capture.kinds import class_attribute, is_module_class, is_mutable_class, state_of
 from graphprof.capture.torchstate import compiling_test
 
 Wrap = Callable[[Any], Any]
 Undo = Callable[[], None]
 lock = threading.RLock()
 _MISSING: Any = object()
-_SHALLOW, _FRAMES_PER_LEVEL = 32, 4
+_SHALLOW, _FRAMES_PER_LEVEL = 32, 6
 
 
 class _Stack:
@@ -118,10 +118,6 @@ def _patch_instance(holder: Any, name: str, wrap: Wrap, base: Any) -> Undo:
     return partial(stack.remove, wrap)
 
 
-def _is_plain(function: Any) -> bool:
-    return type(function) is FunctionType and not function.__code__.co_flags & KIND_FLAGS
-
-
 class _ClassPatch:
     """A descriptor that gives patched instances their wrapper, and all others what they got before."""
 
@@ -130,7 +126,7 @@ class _ClassPatch:
         self.original = cls.__dict__.get(name, _MISSING)
         self.stacks: dict[int, _Stack] = {}
         self.member: Any = self  # What goes on the class.
-        if name == "__call__" and _is_plain(function := class_attribute(cls, name)):
+        if name == "__call__" and is_plain(function := class_attribute(cls, name)):
             self.member = self._as_function(function)
 
     def _as_function(self, function: Any) -> Any:

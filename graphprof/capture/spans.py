@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphprof.capture.lanes import FAILED, OPEN, PARTIAL, RECORD, Track, Window
+from graphprof.capture.lanes import FAILED, OPEN, PARTIAL, RECORD, Stream, Track, Window
 from graphprof.capture.paths import FLAG_BITS
 from graphprof.core import recording
 from graphprof.core.recording import NO_PARENT, Run
@@ -76,15 +76,16 @@ class Spans:
             offset += len(window.log)
         return lanes  # type: ignore[return-value]
 
-    def lane_starts(self) -> dict[tuple[int, int], int]:
-        """The first row of each lane, by the window's position and the lane's serial."""
-        starts, offset = {}, 0
+    def parts(self) -> Iterator[tuple[int, Stream, int | None, bool]]:
+        """Each part of a stream: its window's position, its row if it has one, and whether it is an early part."""
+        offset = 0
         for index, window in enumerate(self.windows):
-            begin = 0
-            for end, serial, _, _ in window.lanes:
-                starts[index, serial], begin = (offset + begin) // RECORD, end
+            starts, begin = {}, 0
+            for end, serial, _, _ in window.lanes if window.parts else ():
+                starts[serial], begin = (offset + begin) // RECORD, end
+            for stream, lane, record, early in window.parts:
+                yield index, stream, starts[lane] + record if lane in starts else None, early
             offset += len(window.log)
-        return starts
 
     @cached_property
     def _links(self) -> tuple[Ints, NDArray[np.bool_]]:
@@ -120,10 +121,10 @@ class Spans:
         lasting = rows[in_stream & (self.end[rows] > self.end[above])].tolist()
         if not lasting:
             return rows, above, in_stream
-        starts, steps = self.lane_starts(), dict[tuple[int, Any], list[int]]()
-        for index, window in enumerate(self.windows):
-            for stream, lane, record, _ in window.parts:
-                steps.setdefault((index, stream), []).append(starts[index, lane] + record)
+        steps: dict[tuple[int, Stream], list[int]] = {}
+        for index, stream, step, _ in self.parts():
+            if step is not None:
+                steps.setdefault((index, stream), []).append(step)
         later = {}
         for group in steps.values():
             group.sort(key=self.start.__getitem__)

@@ -9,20 +9,11 @@ from functools import partial
 from types import MethodType
 from typing import Any, ClassVar
 
-from graphprof.capture.kinds import builtin_base, state_of
+from graphprof.capture.disguise import unwrapped
+from graphprof.capture.kinds import builtin_base
 from graphprof.capture.patching import Undo
 
 _MAX_NESTING = 8
-
-
-def unwrapped(method: Any) -> tuple[Any, list[int]]:
-    """The function under graphprof's wrappers, and the serials of their recorders."""
-    function, serials = getattr(method, "__func__", None), []
-    # `functools.wraps` copies the mark to other people's wrappers, where it names the wrong function.
-    while (mark := state_of(function).get("_recorded_by")) and mark[1] is function.__wrapped__:  # type: ignore[union-attr]
-        serials.append(mark[0])
-        function = mark[1]
-    return function, serials
 
 
 class StandIn:

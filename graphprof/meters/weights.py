@@ -91,9 +91,8 @@ class _Census:
                 weights[key] = known._replace(names=(*known.names, prefix + name), nodes=(*known.nodes, node))
             elif type(tensor) in PLAIN or not (tensor is None or torch.nn.parameter.is_lazy(tensor)):
                 used = kind != "frozen" and self._usage.get(key, True)
-                if not used and (
-                    kind or hasattr(tensor, "__tensor_flatten__")
-                ):  # Ops see only what wraps or is wrapped.
+                # Ops see what holds a packed weight, and what a tensor subclass wraps.
+                if not used and (kind or hasattr(tensor, "__tensor_flatten__")):
                     used = node in self._ran
                 own_kind = kind or ("trainable" if tensor.requires_grad else "frozen")
                 shape, size = describe_array(tensor), tensor_bytes(tensor)
