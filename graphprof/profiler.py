@@ -85,7 +85,7 @@ class Profiler:
         events = DeviceChoice(device, clock, partial(_probes, nodes))
         self._recorder = Recorder(len(nodes), clock, events, bool(shapes), keep_runs)
         self._recorder.on_fork.append(self._meters.clear)
-        self._undo: list[patching.Undo] = []
+        self._undo: list[patching.Undo] = [self._found.remove_stand_ins]
         # Nobody can read a profiler that has been dropped, so it must not go on slowing the model down.
         self._release = weakref.finalize(self, _release, self._recorder, self._undo)
         self._release.atexit = False
@@ -101,7 +101,7 @@ class Profiler:
 
     def _patch(self) -> None:
         wrapping, nodes = Wrapping(self._recorder), self._found.nodes
-        for index, holder, attribute, method, is_relay in self._found.take_entries(self._recorder.serial, self._undo):
+        for index, holder, attribute, method, is_relay in self._found.take_entries(self._recorder.serial):
             model = nodes[index].model
             site = Site(index, method, model is not None)
             is_layer = holder is model and attribute == "forward"

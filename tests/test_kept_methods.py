@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import pickle
+import weakref
 from types import MethodType
 
 import pytest
@@ -61,7 +62,7 @@ def test_a_kept_method_is_recorded_and_put_back(clock, how, first_to_leave):
             pass
         pipeline.predict()
     assert one_call(profiler) == ONE_CALL
-    assert pipeline.kept is kept
+    assert pipeline.kept is kept or (type(kept) is tuple and pipeline.kept == kept)
     assert pipeline.step() is step
 
 
@@ -91,6 +92,7 @@ def test_copies_get_the_method_itself(clock, duplicate):
 def test_a_stand_in_answers_as_its_method_does(clock):
     class Slow:
         async def predict(self, item, top=3):
+            """Find things."""
             clock.spend(2)
 
     class Chain:
@@ -102,6 +104,8 @@ def test_a_stand_in_answers_as_its_method_does(clock):
             for step in self.steps:
                 assert inspect.iscoroutinefunction(step)
                 assert (str(inspect.signature(step)), step.__name__) == ("(item, top=3)", "predict")
+                assert (inspect.getdoc(step), step.__module__, vars(step)) == ("Find things.", __name__, {})
+                assert step == weakref.WeakMethod(step)()
                 await step(1)
 
     chain = Chain()
@@ -166,3 +170,27 @@ def test_layers_run_through_kept_methods_are_metered_and_compile():
     assert column(graphprof.summary(network, x), "net_macs") == {"Network": 0, "first": 6, "second": 15}
     with graphprof.Profiler(network):
         assert torch.equal(torch.compile(network, backend="eager", fullgraph=True)(x), network(x))
+
+
+def test_a_partial_stays_the_same_object(clock):
+    pipeline = Pipeline(Model(clock, 2), "partials in a dict")
+    call = pipeline.step()
+    with graphprof.Profiler(pipeline, clock=clock):
+        assert pipeline.step() is call
+    assert type(call.func) is MethodType
+
+
+def test_stand_ins_are_removed_from_wherever_the_model_has_put_them(clock):
+    pipeline = Pipeline(Model(clock, 2), "list")
+    with graphprof.Profiler(pipeline, clock=clock):
+        pipeline.kept = [*pipeline.kept]
+        pipeline.active, pipeline.encoder.more = pipeline.step(), (pipeline.step(),)
+    assert {type(pipeline.step()), type(pipeline.active), type(pipeline.encoder.more[0])} == {MethodType}
+
+
+def test_the_data_beside_a_kept_method_is_not_read(clock):
+    pipeline = Pipeline(Model(clock, 2), "list")
+    pipeline.kept += [*range(100_000), pipeline.encoder.predict]
+    with graphprof.Profiler(pipeline, clock=clock):
+        assert type(pipeline.step()) is not MethodType
+        assert type(pipeline.kept[-1]) is MethodType

@@ -341,12 +341,20 @@ def test_a_checkpoints_replay_is_neither_a_run_nor_a_failure():
     assert set(column(profiler.report(), "errors").values()) == {0}
 
 
-def test_merging_focused_reports_keeps_their_figures_per_run():
-    shared = nn.Linear(2, 3)
-    often, seldom = nn.Sequential(shared), nn.Sequential(shared)
-    with graphprof.Profiler({"often": often, "seldom": seldom}) as profiler, profiler.metering():
-        for model in (often, often, often, seldom):
-            model(torch.ones(1, 2))
-    focused = profiler.report().focus("often.0")
-    assert focused.totals.macs == 12
-    assert graphprof.merge([focused, focused]).totals.macs == 12
+@pytest.mark.parametrize("workers", [("aaab", "aaab"), ("aab", "baa"), ("aab", "ab"), ("aa", "b")])
+def test_merging_focused_reports_keeps_their_figures_per_run(workers):
+    shared, focused = nn.Linear(2, 2), []
+    roots = {"a": nn.Sequential(shared), "b": nn.Sequential(shared, shared, shared)}
+    for runs in workers:
+        with graphprof.Profiler(roots) as profiler, profiler.metering():
+            for root in runs:
+                roots[root](torch.ones(1, 2))
+        focused.append(profiler.report().focus("a.0"))
+    assert graphprof.merge(focused).totals.macs == 4 + 3 * 4
+
+
+def test_a_tied_weight_is_not_pruned_by_its_second_holder():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    prune.l1_unstructured(model[1], "weight", 0.5)
+    assert graphprof.summary(model, torch.ones(1, 4)).totals.effective_params == 24

@@ -10,8 +10,8 @@ from typing import Any
 from graphprof.capture.adapters import ENTRIES
 from graphprof.capture.entries import Entry, aliases_of
 from graphprof.capture.kinds import Kind, class_attribute, is_method, state_of
-from graphprof.capture.patching import Undo
-from graphprof.capture.search import Contents, Search
+from graphprof.capture.search import Search
+from graphprof.capture.standins import Kept, Socket
 from graphprof.core.errors import unknown
 from graphprof.core.recording import maker
 
@@ -51,7 +51,8 @@ class Discovery:
         self.entries: list[Entry] = []
         self._taken = 0
         self._stages: set[tuple[int, int, str]] = set()
-        self._unresolved: list[Contents] = []  # Those with bound methods.
+        self._kept: dict[int, Kept] = {}  # By the id of the model.
+        self._unresolved: list[Kept] = []
 
     def add_root(self, model: Any, name: str | None, methods: Iterable[str], *, alone: bool) -> None:
         if isinstance(model, type):
@@ -106,11 +107,11 @@ class Discovery:
         return id(model) in self._by_id
 
     def forget_models(self) -> None:
-        self.entries = []
+        self.entries, self._kept = [], {}
         for node in self.nodes:
             node.model, node.holds, node.parameters = None, (), ()
 
-    def take_entries(self, recorder: int, undo: list[Undo]) -> list[Entry]:
+    def take_entries(self, recorder: int) -> list[Entry]:
         """The entries that have no patch yet, in the order to patch them. The first is the innermost.
 
         A method that is both a stage and a model's entry runs its stage inside the model's call.
@@ -120,10 +121,19 @@ class Discovery:
             return sorted(entries, key=lambda entry: self.nodes[entry.node].model is not None)
 
         fresh = self.entries[self._taken :]
-        aliases = aliases_of(self.entries, self._unresolved, recorder, undo) if self._unresolved else []
+        aliases = aliases_of(self.entries, self._unresolved, recorder) if self._unresolved else []
         self.entries += aliases
         self._taken, self._unresolved = len(self.entries), []
         return stages_first(aliases) + stages_first(fresh)
+
+    def remove_stand_ins(self) -> None:
+        """From where they were put, and from wherever the models have moved or copied them since."""
+        if any(type(entry.holder) is Socket for entry in self.entries):
+            models = [node.model for node in self.nodes if node.model is not None]
+            now = [self._search.contents(model, self._search.kinds[type(model)], None).kept for model in models]
+            self._search.barren.clear()
+            for kept in (*now, *self._kept.values()):
+                kept.remove_stand_ins()
 
     def add_stage(self, path: str) -> None:
         """`path` is a method of a root, or follows a node's name or an attribute path from a root."""
@@ -202,8 +212,9 @@ class Discovery:
         declares += [self._add(child, node.prefix + path) for path, child in contents.models]
         node.declares, node.holds, node.parameters = tuple(declares), contents.holds, contents.parameters
         node.opaque = kind.adapter.opaque or contents.matrices
-        if contents.methods:
-            self._unresolved.append(contents)
+        if contents.methods and contents.kept:
+            self._kept[id(model)] = contents.kept
+            self._unresolved.append(contents.kept)
 
 
 def has_method(thing: Any, name: str) -> bool:

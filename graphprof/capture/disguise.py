@@ -12,10 +12,6 @@ from graphprof.capture.kinds import is_method, state_of
 KIND_FLAGS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
-def is_plain(function: Any) -> bool:
-    return type(function) is FunctionType and not function.__code__.co_flags & KIND_FLAGS
-
-
 def disguise(wrapper: Any, function: Any) -> Any:
     """As `functools.wraps`, in a third of the time.
 

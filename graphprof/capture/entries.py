@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from types import MethodType
 from typing import Any, NamedTuple
 
 from graphprof.capture.disguise import unwrapped
-from graphprof.capture.patching import Undo, method_of
-from graphprof.capture.search import Contents
-from graphprof.capture.standins import Swap
+from graphprof.capture.patching import method_of
+from graphprof.capture.standins import Kept
 
 
 class Entry(NamedTuple):
@@ -22,29 +22,31 @@ class Entry(NamedTuple):
     is_relay: bool = False
 
 
-def aliases_of(entries: Sequence[Entry], searched: Iterable[Contents], recorder: int, undo: list[Undo]) -> list[Entry]:
+def aliases_of(entries: Sequence[Entry], kept: Iterable[Kept], recorder: int) -> list[Entry]:
     """An entry for each kept method, as in `self.embed = encoder.encode`. `recorder` is the serial of our own."""
+    known = {(entry.node, id(entry.holder), entry.attribute) for entry in entries}
     by_holder: dict[int, list[Entry]] = {}
     for entry in entries:
         by_holder.setdefault(id(entry.holder), []).append(entry)
 
+    @cache
+    def by_function(holder: int) -> dict[int, list[Entry]]:
+        functions: dict[int, list[Entry]] = {}
+        for entry in by_holder.get(holder, ()):
+            functions.setdefault(id(unwrapped(method_of(entry.holder, entry.attribute))[0]), []).append(entry)
+        return functions
+
     def entered_by(method: MethodType) -> list[Entry]:
         """Not a method that records already, nor the original under someone's patch, which is inside the call."""
         function, recorders = unwrapped(method)
-        own = [] if recorder in recorders else by_holder.get(id(method.__self__), [])
-        return [entry for entry in own if unwrapped(method_of(entry.holder, entry.attribute))[0] is function]
+        return [] if recorder in recorders else by_function(id(method.__self__)).get(id(function), [])
 
-    kept = []
-    for contents in searched:
-        kept += contents.aliases
-        for container, is_state in contents.keepers.values():
-            stand_ins = Swap.place(container, is_state, entered_by, recorder, undo)
-            kept += [(stand_in, "patched", stand_in.method) for stand_in in stand_ins]
     aliases = []
-    for holder, attribute, method in kept:
-        known = by_holder.setdefault(id(holder), [])
-        for entry in entered_by(method):
-            if not any(other.node == entry.node and other.attribute == attribute for other in known):
-                aliases.append(Entry(entry.node, holder, attribute, entry.method))
-                known.append(aliases[-1])
+    for own in kept:
+        sockets = [(socket, "call", method) for socket, method in own.place_stand_ins(entered_by)]
+        for holder, attribute, method in own.attributes + sockets:
+            for entry in entered_by(method):
+                if (key := (entry.node, id(holder), attribute)) not in known:
+                    known.add(key)
+                    aliases.append(Entry(entry.node, holder, attribute, entry.method))
     return aliases

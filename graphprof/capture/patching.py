@@ -13,12 +13,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import lru_cache, partial, wraps
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import Any
 
-from graphprof.capture.disguise import is_plain
 from graphprof.capture.kinds import class_attribute, is_module_class, is_mutable_class, state_of
-from graphprof.capture.torchstate import compiling_test
+from graphprof.capture.torchstate import is_being_compiled
 
 Wrap = Callable[[Any], Any]
 Undo = Callable[[], None]
@@ -125,22 +125,6 @@ class _ClassPatch:
         self.cls, self.name = cls, name
         self.original = cls.__dict__.get(name, _MISSING)
         self.stacks: dict[int, _Stack] = {}
-        self.member: Any = self  # What goes on the class.
-        if name == "__call__" and is_plain(function := class_attribute(cls, name)):
-            self.member = self._as_function(function)
-
-    def _as_function(self, function: Any) -> Any:
-        """Dynamo compiles a call of an object only if `__call__` is a real function."""
-        compiling = compiling_test()
-
-        @wraps(function)
-        def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if compiling():
-                return function(instance, *args, **kwargs)
-            return self.__get__(instance, type(instance))(*args, **kwargs)
-
-        vars(call)["_patch"] = self
-        return call
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         stack = self.stacks.get(id(instance))
@@ -161,7 +145,8 @@ class _AttributePatch(_ClassPatch):
     """The same for a callable in the instance's `__dict__`, which only a data descriptor can outrank."""
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        own = getattr(instance, "__dict__", {}).get(self.name, _MISSING)  # Dynamo cannot trace `state_of`.
+        # Dynamo cannot trace `state_of`, and that of torch 2.9 would answer `.get` through this very method.
+        own = dict.get(getattr(instance, "__dict__", {}), self.name, _MISSING)
         if own is _MISSING or class_attribute(type(instance), self.name) is not self:
             return super().__get__(instance, owner)
         stack = self.stacks.get(id(instance))
@@ -175,26 +160,33 @@ class _AttributePatch(_ClassPatch):
             raise AttributeError(self.name)
 
 
-def _patch_behind(member: Any) -> _ClassPatch | None:
-    patch = state_of(member).get("_patch", member)
-    return patch if isinstance(patch, _ClassPatch) and patch.member is member else None
+class _CallPatch(_ClassPatch):
+    """Dynamo compiles the call of an object only through a function, so to dynamo this is the one that it hides."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return FunctionType if is_being_compiled() else _CallPatch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
 
 
 def method_of(holder: Any, name: str) -> Any:
-    """What calling `holder.name` runs now. None if it is not on offer, as in some of scikit-learn's estimators."""
+    """None if it is not on offer: scikit-learn has some methods only when an inner estimator does."""
     try:
-        method = object.__getattribute__(holder, name)
+        return object.__getattribute__(holder, name)
     except AttributeError:
         return None
-    while name == "__call__" and (patch := _patch_behind(getattr(method, "__func__", None))):
-        method = patch.__get__(holder, type(holder))
-    return method
 
 
 def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any, needless: Callable[[], bool] | None) -> Undo:
     cls = type(holder)
+    if name == "__call__" and not is_module_class(cls):  # Where it is defined: see `_CallPatch`.
+        cls = home if is_mutable_class(home := next(owner for owner in cls.__mro__ if name in vars(owner))) else cls
     own = _MISSING if name == "__call__" else state_of(holder).get(name, _MISSING)
-    descriptor = _patch_behind(cls.__dict__.get(name)) or _ClassPatch(cls, name)
+    descriptor = cls.__dict__.get(name)
+    if not isinstance(descriptor, _ClassPatch):
+        descriptor = (_CallPatch if name == "__call__" and type(descriptor) is FunctionType else _ClassPatch)(cls, name)
     if own is not _MISSING:
         descriptor.__class__ = _AttributePatch
     stack = descriptor.stacks.get(id(holder)) or _Stack(holder, name, own, base)
@@ -207,14 +199,14 @@ def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any, needless: Callab
         if not stack.wraps:
             del descriptor.stacks[id(holder)]
         if not descriptor.stacks:
-            restore_class(cls, name, descriptor.member, descriptor.original)
+            restore_class(cls, name, descriptor, descriptor.original)
 
     stack.needless = None if stack.wraps else needless
     stack.wraps.append(wrap)
     stack.rebuild()
     descriptor.stacks[id(holder)] = stack
-    if cls.__dict__.get(name) is not descriptor.member:
-        type.__setattr__(cls, name, descriptor.member)
+    if cls.__dict__.get(name) is not descriptor:
+        type.__setattr__(cls, name, descriptor)
     return undo
 
 

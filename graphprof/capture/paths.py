@@ -57,7 +57,8 @@ class Place:
     def announce(self) -> None:
         self.announces = True
         if self.way_in is not None:
-            self.way_in[0].pop(self.way_in[1].layer, None)
+            shortcuts, site = self.way_in
+            shortcuts.pop(site.layer, None)
 
     def continues(self, site: Site) -> bool:
         """Another method of the running model is the same call; one already in progress is recursion."""

@@ -11,7 +11,7 @@ from typing import Any
 from numpy import ndarray
 
 from graphprof.capture.kinds import Kind, Kinds, builtin_base, class_attribute, state_of
-from graphprof.capture.standins import StandIn
+from graphprof.capture.standins import Kept, StandIn
 from graphprof.capture.torchstate import loaded_torch
 
 _PROBE = 2_000  # Items in a row without a model, after which an attribute counts as data.
@@ -20,18 +20,7 @@ _MAX_HELPERS = 2  # How many objects that are no models may stand between a mode
 
 
 class Contents:
-    __slots__ = (
-        "aliases",
-        "holds",
-        "in_module",
-        "keepers",
-        "matrices",
-        "methods",
-        "model",
-        "models",
-        "parameters",
-        "seen",
-    )
+    __slots__ = ("holds", "in_module", "kept", "matrices", "methods", "model", "models", "parameters", "seen")
 
     def __init__(self, model: Any, in_module: bool, skipped: Any) -> None:
         self.model, self.in_module = model, in_module
@@ -39,8 +28,7 @@ class Contents:
         self.holds: list[tuple[str, Any]] = []  # The modules whose weights are the model's own.
         self.parameters: list[tuple[str, Any]] = []  # Those that are in no module.
         self.methods = 0  # How many bound methods the search has come across.
-        self.aliases: list[tuple[Any, str, MethodType]] = []  # Those that are kept in attributes.
-        self.keepers: dict[int, tuple[Any, bool]] = {}  # What contains others, and if that is an object's state.
+        self.kept = Kept()
         self.matrices = False  # Whether it keeps NumPy matrices, and so probably computes outside torch.
         self.seen = {id(model): model, id(skipped): skipped}
 
@@ -87,6 +75,7 @@ class Search:
                     found.models.append((path + label, child))
                 elif child_kind.is_module:
                     self._visit(found, child, path + label, depth, helpers)
+        keeps_inside = False
         for label, member in members:
             if kind.is_module or not depth:
                 self._budget = _PROBE
@@ -95,15 +84,20 @@ class Search:
             if found.methods == methods or state_of(thing).get(label) is not member:
                 continue
             if type(member) is not MethodType:
-                found.keepers[id(thing)] = state_of(thing), True
+                keeps_inside = True
             elif member.__self__ is not thing or label != getattr(member, "__name__", None):
-                found.aliases.append((thing, label, member))
+                found.kept.attributes.append((thing, label, member))
+        if keeps_inside:
+            found.kept.states.append(state_of(thing))
 
     def _visit(self, found: Contents, thing: Any, path: str, depth: int, helpers: int, crowd: bool = False) -> None:
         """Inside a helper or a `crowd`, a method as common as `encode` or `__call__` does not make a model."""
         if type(thing) is partial and depth < _MAX_NESTING:
+            methods = found.methods
             for label, part in [("", thing.func), (".args", thing.args), (".keywords", thing.keywords)]:
                 self._visit(found, part, path + label, depth + 1, helpers, crowd)
+            if found.methods > methods:
+                found.kept.partials.append(thing)
             return
         if type(thing) is MethodType or type(thing) is StandIn:
             found.methods += 1
@@ -124,20 +118,24 @@ class Search:
             if is_helper and (in_module or crowd or not kind.may_be_model or helpers >= _MAX_HELPERS):
                 return
             if id(thing) in found.seen or id(thing) in self.barren or (depth >= _MAX_NESTING and not kind.is_module):
+                found.methods += id(thing) in found.kept.tuples  # Each place that holds it must get its twin.
                 return
             found.seen[id(thing)] = thing
             before = found.count()
             if kind.is_collection:
                 methods = found.methods
-                self._collection(found, thing, path, depth + 1, helpers)
+                searched = self._collection(found, thing, path, depth + 1, helpers)
                 if found.methods > methods and issubclass(kind.cls, dict | list | deque):
-                    found.keepers[id(thing)] = thing, False
+                    found.kept.containers.append((thing, searched))
+                elif found.methods > methods and (kind.cls is tuple or "_fields" in vars(kind.cls)):
+                    found.kept.tuples[id(thing)] = thing
             else:
                 self._inside(found, thing, kind, f"{path}.", depth + 1, helpers + is_helper)
             if not depth and not (in_module and kind.is_record) and before == found.count():
                 self.barren[id(thing)] = thing
 
-    def _collection(self, found: Contents, thing: Any, path: str, depth: int, helpers: int) -> None:
+    def _collection(self, found: Contents, thing: Any, path: str, depth: int, helpers: int) -> int:
+        """Gives how many of its items were read."""
         position, crowd = 0, builtin_base(thing).__len__(thing) > _PROBE
         while self._budget > 0 and (items := _items(thing, position, self._budget)):
             position += len(items)
@@ -149,7 +147,8 @@ class Search:
                 if len(found.models) > before:
                     self._budget = _PROBE
                 elif self._budget <= 0:
-                    return
+                    return position
+        return position
 
 
 def _items(collection: Any, start: int, count: int) -> list[tuple[str, Any]]:

@@ -3,121 +3,135 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any
 
 from graphprof.capture.disguise import unwrapped
-from graphprof.capture.kinds import builtin_base
-from graphprof.capture.patching import Undo
+from graphprof.capture.kinds import builtin_base, state_of
 
-_MAX_NESTING = 8
+
+class Socket:
+    """Has the attribute that takes a stand-in's patches."""
+
+    def __init__(self, method: MethodType) -> None:
+        self.call = method
+
+
+class _OfTheMethod(str):
+    """For `__doc__` and `__module__`, which every class has, so that `__getattr__` is never asked."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self if instance is None else getattr(instance._method, self.name)
 
 
 class StandIn:
-    """Acts as its method does, even to `inspect`. A copy or a pickle of it is the method itself."""
+    # It acts as its method does, even to `inspect`. A copy or a pickle of it is the method itself.
+    __slots__ = ("__dict__", "__weakref__", "_method", "_socket")
+    __doc__, __module__ = _OfTheMethod(), _OfTheMethod(__name__)
+    _method: MethodType
+    _socket: Socket
 
-    def __init__(self, method: MethodType) -> None:
-        self.method = self.patched = method
+    def __new__(cls, method: Any, *model: Any) -> Any:
+        if model:  # `WeakMethod` binds again through the type of what it was given.
+            return MethodType(method, *model)
+        self = super().__new__(cls)
+        self._method, self._socket = method, Socket(method)
+        self.__dict__ = dict(state_of(method.__func__))
+        return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.patched(*args, **kwargs)
+        return self._socket.call(*args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return MethodType
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.method, name)
+        return getattr(self._method, name)
 
     def __eq__(self, other: Any) -> bool:
-        same_model = isinstance(other, MethodType) and other.__self__ is self.method.__self__
-        return same_model and unwrapped(other)[0] is unwrapped(self.method)[0]
+        same_model = isinstance(other, MethodType) and other.__self__ is self._method.__self__
+        return same_model and unwrapped(other)[0] is unwrapped(self._method)[0]
 
     def __hash__(self) -> int:
-        return hash(self.method)
+        return hash(self._method)
 
     def __repr__(self) -> str:
-        return repr(self.method)
+        return repr(self._method)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self.method], 0)
+        return operator.getitem, ([self._method], 0)
 
 
-def _parts(item: Any) -> tuple[Any, ...]:
-    """What an item holds, if it cannot be changed in place but can be built again."""
-    if type(item) is partial:
-        return item.func, *item.args, *item.keywords.values()
-    return item if type(item) is tuple or (issubclass(type(item), tuple) and "_fields" in vars(type(item))) else ()
+class Kept:
+    """Where one model keeps bound methods."""
+
+    def __init__(self) -> None:
+        self.attributes: list[tuple[Any, str, MethodType]] = []  # These take a patch where they are.
+        self.states: list[dict[str, Any]] = []  # Of objects that keep one inside an attribute's value.
+        self.containers: list[tuple[Any, int]] = []  # With how many items were searched.
+        self.partials: list[partial[Any]] = []
+        self.tuples: dict[int, tuple[Any, ...]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.attributes or self.states or self.containers or self.partials)
+
+    def place_stand_ins(self, wanted: Callable[[MethodType], Any]) -> list[tuple[Socket, MethodType]]:
+        """Give each `wanted` method a stand-in, unless another profiler has."""
+        sockets = []
+
+        def change(method: Any) -> Any:
+            if not wanted(method._method if type(method) is StandIn else method):
+                return method
+            stand_in = method if type(method) is StandIn else StandIn(method)
+            sockets.append((stand_in._socket, stand_in._method))
+            return stand_in
+
+        self._rewrite(change)
+        return sockets
+
+    def remove_stand_ins(self) -> None:
+        """Those that no profiler has a patch on."""
+        self._rewrite(lambda m: m._method if type(m) is StandIn and m._socket.call is m._method else m)
+
+    def _changed(self, change: Callable[[Any], Any], item: Any) -> Any:
+        if type(item) is MethodType or type(item) is StandIn:
+            return change(item)
+        if id(item) not in self.tuples:
+            return item
+        parts = [self._changed(change, part) for part in item]
+        if all(map(operator.is_, parts, item)):
+            return item
+        twin = tuple.__new__(type(item), parts)
+        self.tuples[id(twin)] = twin
+        return twin
+
+    def _rewrite(self, change: Callable[[Any], Any]) -> None:
+        changed = partial(self._changed, change)
+        for call in self.partials:
+            call.__setstate__((changed(call.func), changed(call.args), call.keywords, vars(call)))  # type: ignore[attr-defined]
+        for state in self.states:
+            for name, value in state.copy().items():
+                if type(value) is not MethodType:
+                    _replace(state, name, value, changed(value))
+        for container, size in self.containers:
+            base = builtin_base(container)
+            for key, item in list(
+                islice(dict.items(container) if base is dict else enumerate(base.__iter__(container)), size)
+            ):
+                _replace(container, key, item, changed(item))
 
 
-def _methods_in(item: Any, depth: int = 0) -> Iterator[Any]:
-    if type(item) in (MethodType, StandIn):
-        yield item
-    for part in _parts(item) if depth < _MAX_NESTING else ():
-        yield from _methods_in(part, depth + 1)
-
-
-def _with_stand_ins(item: Any, depth: int = 0) -> Any:
-    if type(item) is MethodType:
-        return StandIn(item)
-    if not any(type(method) is MethodType for method in _methods_in(item, depth)):
-        return item
-    parts = [_with_stand_ins(part, depth + 1) for part in _parts(item)]
-    if type(item) is not partial:
-        return tuple.__new__(type(item), parts)
-    named = 1 + len(item.args)
-    twin = partial(parts[0], *parts[1:named], **dict(zip(item.keywords, parts[named:], strict=True)))
-    vars(twin).update(vars(item))
-    return twin
-
-
-def _slots(container: Any) -> list[tuple[Any, Any]]:
-    base = builtin_base(container)
-    return list(dict.items(container) if base is dict else enumerate(base.__iter__(container)))
-
-
-class Swap:
-    """The stand-ins in one list, deque or dict. Profilers share them, and the last puts the originals back."""
-
-    _all: ClassVar[dict[int, Swap]] = {}
-
-    def __init__(self, container: Any) -> None:
-        self._container = container
-        self._originals: dict[int, tuple[Any, Any]] = {}  # With what replaced each, by its id.
-        self._users: set[int] = set()
-
-    @classmethod
-    def place(
-        cls, container: Any, is_state: bool, wanted: Callable[[MethodType], Any], user: int, undo: list[Undo]
-    ) -> list[StandIn]:
-        """Give each `wanted` method a stand-in. An object's own state needs them only inside its values."""
-        swap, stand_ins = cls._all.get(id(container)) or cls(container), list[StandIn]()
-        for key, item in _slots(container):
-            methods = [] if is_state and type(item) is MethodType else _methods_in(item)
-            if any(wanted(method.method if type(method) is StandIn else method) for method in methods):
-                if user not in swap._users:
-                    undo.append(partial(swap._leave, user))
-                    swap._users.add(user)
-                    cls._all[id(container)] = swap
-                if (twin := _with_stand_ins(item)) is not item:
-                    swap._originals[id(twin)] = item, twin
-                    swap._replace(key, item, twin)
-                stand_ins += _methods_in(twin)
-        return stand_ins
-
-    def _replace(self, key: Any, old: Any, new: Any) -> None:
-        base = builtin_base(self._container)
+def _replace(container: Any, key: Any, old: Any, new: Any) -> None:
+    if new is not old:
+        base = builtin_base(container)
         with suppress(LookupError):  # Another thread may have changed it.
-            if base.__getitem__(self._container, key) is old:
-                base.__setitem__(self._container, key, new)
-
-    def _leave(self, user: int) -> None:
-        self._users.discard(user)
-        if not self._users:
-            del self._all[id(self._container)]
-            for key, item in _slots(self._container):
-                if id(item) in self._originals:
-                    self._replace(key, item, self._originals[id(item)][0])
+            if base.__getitem__(container, key) is old:
+                base.__setitem__(container, key, new)

@@ -19,6 +19,12 @@ def compiling_test() -> Callable[[], bool]:
     return torch.compiler.is_dynamo_compiling if torch else bool
 
 
+def is_being_compiled() -> bool:
+    """Whether dynamo itself is at work on this thread, as opposed to the code that it traces."""
+    guards = sys.modules.get("torch._guards")
+    return guards is not None and guards.CompileContext.try_get() is not None
+
+
 def is_no_real_call(args: Any, is_root: bool) -> bool:
     """Whether a call is only being traced, for export or by fx, or is a checkpoint's replay during backward."""
     torch = loaded_torch()

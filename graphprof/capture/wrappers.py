@@ -7,7 +7,7 @@ import inspect
 from types import FunctionType, MethodType
 from typing import Any
 
-from graphprof.capture.disguise import KIND_FLAGS, disguise, marked
+from graphprof.capture.disguise import KIND_FLAGS, disguise, marked, unwrapped
 from graphprof.capture.hotpath import hot_paths
 from graphprof.capture.lanes import FAILED
 from graphprof.capture.paths import Site
@@ -38,7 +38,8 @@ class Wrapping:
             and type(function := target.__func__) is FunctionType
         ):
             if function not in self._layers:
-                self._layers[function] = self._make_layer(function)
+                # A copy may have brought a shared wrapper along, which must go on passing it through.
+                self._layers[function] = None if self._serial in unwrapped(target)[1] else self._make_layer(function)
             if (layer := self._layers[function]) and type(model).__hash__ is object.__hash__:
                 self._sites[model], site.layer = site, model
                 return MethodType(layer, model)

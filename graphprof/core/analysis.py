@@ -42,7 +42,7 @@ class Analysis:
         parents, self.node_of, _, self.timings, self.meterings = columns(recording.paths, Path)
         self.calls, _, self.total_ns, net_ns, critical_ns, *_ = columns(self.timings, Timing)
         self.metered_calls, ops, *_ = columns(self.meterings, Metering)
-        self.parent_of = (*parents, NO_PARENT)
+        self.parent_of = (*parents, NO_PARENT)  # The last answers for NO_PARENT itself.
         self.timed = any(self.calls) or any(self.total_ns)
         self.metered = recording.metered_runs > 0
         self.weighed = recording.weights is not None
@@ -66,14 +66,15 @@ class Analysis:
             root_runs[self.node_of[root]] += self.metered_calls[root]
         runs = {root: self.meterings[root].runs or root_runs[self.node_of[root]] or 1 for root in self.root_paths}
         unit, scale = math.lcm(*runs.values()), [1] * len(self.node_of)
-        for index in range(len(scale) if len(set(runs.values())) > 1 else 0):
-            scale[index] = unit // runs[index] if index in runs else scale[self.parent_of[index]]
+        if len(set(runs.values())) > 1:
+            for index in range(len(scale)):
+                scale[index] = unit // runs[index] if index in runs else scale[self.parent_of[index]]
         return unit, scale
 
     def sum_below(self, amounts: Iterable[int]) -> list[int]:
         """For each path, its own amount plus those of all the paths it leads to."""
         sums, parents = [*amounts, 0], self.parent_of
-        for index in reversed(range(len(sums) - 1) if any(sums) else ()):
+        for index in reversed(range(len(sums) - 1)):
             sums[parents[index]] += sums[index]
         return sums[:-1]
 
@@ -122,7 +123,8 @@ class Analysis:
     def call_edges(self) -> dict[Edge, list[int]]:
         edges: dict[Edge, list[int]] = {}
         for index, edge in enumerate(zip(self._callers, self.node_of, strict=True)):
-            edges.setdefault(edge, []).append(index)
+            if edge[0] != NO_PARENT:
+                edges.setdefault(edge, []).append(index)
         return edges
 
     @cached_property

@@ -26,13 +26,14 @@ def focus(analysis: Analysis, root: int) -> Recording:
     tree = PathTree()
     placed: dict[int, int] = {}
     divisors: dict[int, int] = {}
+    old_roots = _old_roots(analysis)
     for index in inside:
         parent, node, shapes, timing, metering = recording.paths[index]
         timing = timing._replace(critical_ns=critical[index])
+        metering = renumber_ops(metering, moved)._replace(under=old_roots[index] if index in tops else "")
         parent = NO_PARENT if index in tops else placed[parent]
-        runs = analysis.run_unit // analysis.scale[index]
-        placed[index] = tree.add(Path(parent, moved[node], shapes, timing, renumber_ops(metering, moved)), runs)
-        divisors[placed[index]] = runs if index in tops else 0
+        placed[index] = tree.add(Path(parent, moved[node], shapes, timing, metering))
+        divisors[placed[index]] = analysis.run_unit // analysis.scale[index] if index in tops else 0
     paths = [p._replace(metering=p.metering._replace(runs=divisors[at])) for at, p in enumerate(tree.paths())]
 
     weights = []
@@ -51,6 +52,17 @@ def focus(analysis: Analysis, root: int) -> Recording:
         allocator_peak_bytes=None,
         rank_ns=tuple(tuple(rank[old] for old in moved) for rank in recording.rank_ns),
     )
+
+
+def _old_roots(analysis: Analysis) -> list[str]:
+    """For each path, the root whose runs it is counted by. A lone root needs no name."""
+    recording, names = analysis.recording, list[str]()
+    several = len({*recording.roots, *(analysis.node_of[index] for index in analysis.root_paths)}) > 1
+    for parent, node, _, _, metering in recording.paths:
+        names.append(
+            names[parent] if parent != NO_PARENT else metering.under or (recording.nodes[node].name if several else "")
+        )
+    return names
 
 
 def _critical_ns(analysis: Analysis, tops: set[int], inside: list[int]) -> dict[int, int]:

@@ -134,10 +134,9 @@ class Holdings:
         for node in reversed(dag.top_down) if holders else ():
             if node in self._shared or self._above[node] == NO_PARENT:
                 parents = dag.parents[node]
+                units = self._shared.get(node, set()) | ({node} if len(parents) > 1 else set())
                 for parent in parents:
-                    self._shared.setdefault(parent, set()).update(
-                        self._shared.get(node, ()), [node] * (len(parents) > 1)
-                    )
+                    self._shared.setdefault(parent, set()).update(units)
 
     def _private(self, measure: str) -> list[int]:
         if measure not in self._sums:

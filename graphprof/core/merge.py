@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from graphprof.core.durations import pool
@@ -69,11 +68,11 @@ class PathTree:
     """Collects paths, adding up those with the same chain of nodes."""
 
     def __init__(self) -> None:
-        self._index: dict[tuple[int, int, str, int], int] = {}
+        self._index: dict[tuple[int, int, str, str], int] = {}
         self._parts: list[list[Path]] = []
 
-    def add(self, path: Path, apart: int = 0) -> int:
-        index = self._index.setdefault((path.parent, path.node, path.shapes, apart), len(self._parts))
+    def add(self, path: Path) -> int:
+        index = self._index.setdefault((path.parent, path.node, path.shapes, path.metering.under), len(self._parts))
         if index == len(self._parts):
             self._parts.append([])
         self._parts[index].append(path)
@@ -118,13 +117,9 @@ def merge(recordings: Sequence[Recording]) -> Recording:
             weight = weight._replace(nodes=tuple(moved[node] for node in weight.nodes))
             weights[weight.names[0]] = _merge_weight(weights.get(weight.names[0], weight), weight)
         placed: list[int] = []
-        twins: Counter[tuple[int, str]] = Counter()  # `focus` keeps a root apart for each old root's number of runs.
         for parent, node_index, shapes, timing, metering in recording.paths:
-            if parent == NO_PARENT:
-                twins[node_index, shapes] += 1
-            parent, apart = (NO_PARENT, twins[node_index, shapes]) if parent == NO_PARENT else (placed[parent], 0)
-            path = Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved))
-            placed.append(tree.add(path, apart))
+            parent = NO_PARENT if parent == NO_PARENT else placed[parent]
+            placed.append(tree.add(Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved))))
         runs += [run._replace(path=tuple(placed[path] for path in run.path)) for run in recording.timeline]
 
     runs.sort()

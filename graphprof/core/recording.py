@@ -94,6 +94,7 @@ class Metering(NamedTuple):
     output_shape: str = ""
     values: Values | None = None
     runs: int = 0  # At a root that `focus` made: the metered runs of the root that it was under.
+    under: str = ""  # That root's name, if there were several.
 
 
 class Path(NamedTuple):

@@ -77,9 +77,10 @@ def _decode(kind: Any, values: list[Any]) -> list[Any]:
     if hasattr(kind, "_fields"):
         return _decode_records(kind, values)
     _require_types(values, {int, float} if kind is float else {kind}, kind.__name__)
-    for value in values if kind is float else (min(values), max(values)) if kind is int and values else ():
-        if not (abs(value) < math.inf if kind is float else NO_PARENT <= value < _MAX_NUMBER):
-            raise ValueError(f"expected {kind.__name__} in range, found {value!r:.40}")
+    if kind is float and not all(abs(value) < math.inf for value in values):
+        raise ValueError("expected a finite number")
+    if kind is int and values and not NO_PARENT <= min(values) <= max(values) < _MAX_NUMBER:
+        raise ValueError("expected an int in range")
     return values
 
 

@@ -38,9 +38,9 @@ class Tally:
     def take(self) -> Metering:
         """What has been counted since this was last asked."""
         ops = tuple(map(_op_count, self.ops.values()))
-        taken = self.calls, ops, self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape, self.values, 0
+        taken = self.calls, ops, self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape, self.values
         self.calls, self.output_bytes, self.ops, self.values = 0, 0, {}, None
-        return _metering(taken)
+        return _metering((*taken, 0, ""))
 
 
 class MeteredRun:

@@ -99,8 +99,10 @@ class _Census:
                 weights[key] = _weight(((prefix + name,), (node,), own_kind, shape, tensor.numel(), size, 0, used))
 
     def _note_pruning(self, parameter: Any, mask: Any) -> None:
-        if id(parameter) in self.weights and mask is not None and not mask.is_meta:
-            self.weights[id(parameter)] = self.weights[id(parameter)]._replace(pruned=int((mask == 0).sum()))
+        """A tied weight is pruned as its owner has it."""
+        weight = self.weights.get(id(parameter))
+        if weight and len(weight.names) == 1 and mask is not None and not mask.is_meta:
+            self.weights[id(parameter)] = weight._replace(pruned=int((mask == 0).sum()))
 
 
 def census(
@@ -114,10 +116,10 @@ def census(
     taken = _Census(usage, ran)
     for index in _in_declared_order(nodes, starts):
         found = nodes[index]
-        for path, module in found.holds:
-            taken.add_module(index, found.prefix + path, module)
         if found.parameters:
             taken.add(index, found.prefix, found.parameters)
+        for path, module in found.holds:
+            taken.add_module(index, found.prefix + path, module)
     for number, (index, tensor) in enumerate([stray for stray in strays if id(stray[1]) not in taken.weights]):
         taken.add(index, nodes[index].prefix, [(f"undeclared.{number}", tensor)])
     return tuple(taken.weights.values())
