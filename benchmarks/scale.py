@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from torch import nn
 import graphprof
 
 SIZES = (100, 2_000, 20_000)
+VIEWS = ("tree", "flat", "ops", "params", "calls")
+TABLE_FORMATS = ("text", "github", "latex_booktabs", "html", "csv")
 
 
 def network(size):
@@ -21,53 +24,50 @@ def network(size):
     return nn.Sequential(*(nn.Sequential(*(block() for _ in range(10))) for _ in range(size // 100)))
 
 
-def measure(size, folder):
-    model, x, times = network(size), torch.ones(1, 4), {}
-
-    def timed(name, work):
-        results = []
-        times[name] = min(seconds(lambda: results.append(work())) for _ in range(3 if size < 10_000 else 2))
-        return results[-1]
-
-    timed("attach and detach", lambda: graphprof.Profiler(model).detach())
-    timed("summary()", lambda: graphprof.summary(model, x))
+def operations_on(size, folder):
+    model, x, path = network(size), torch.ones(1, 4), folder / f"{size}.json"
     with graphprof.Profiler(model) as profiler, torch.no_grad():
         for _ in range(5):
             model(x)
         with profiler.metering():
             model(x)
-        timed("report()", profiler.report).save(folder / "run.json")
-    loaded = timed("load", lambda: graphprof.load(folder / "run.json"))
+    profiler.report().save(path)
+    loaded = graphprof.load(path)
+    table = loaded.table(max_rows=None)
 
     def fresh():
         """A report that has cached nothing yet."""
         return graphprof.Report(loaded._recording)
 
-    timed("save", lambda: fresh().save(folder / "run.json"))
-    timed("merge two", lambda: graphprof.merge([loaded, loaded]))
-    timed("compare by node", lambda: str(graphprof.compare({"a": fresh(), "b": fresh()}, by="node")))
-    timed("graph", lambda: fresh().graph)
-    timed("focus", lambda: fresh().focus("0"))
-    timed("summary dict", lambda: fresh().summary())
-    for view in ("tree", "flat", "ops", "params", "calls"):
-        timed(f"{view} view", lambda view=view: str(fresh().table(view)))
-    table = timed("all rows: table", lambda: fresh().table(max_rows=None))
-    for form in ("text", "github", "latex_booktabs", "html", "csv"):
-        timed(f"all rows: {form}", lambda form=form: table.render(form))
-    timed("all rows: xlsx", lambda: table.save(folder / "table.xlsx"))
-    timed("Mermaid", lambda: str(fresh().diagram()))
-    for form in ("page", "trace", "tvm-json"):
-        timed(form, lambda form=form: fresh().render(form))
-    return times
+    return {
+        "attach and detach": lambda: graphprof.Profiler(model).detach(),
+        "summary()": lambda: graphprof.summary(model, x),
+        "report(), detached": profiler.report,
+        "load": lambda: graphprof.load(path),
+        "save": lambda: fresh().save(path),
+        "merge two": lambda: graphprof.merge([loaded, loaded]),
+        "compare by node": lambda: str(graphprof.compare({"a": fresh(), "b": fresh()}, by="node")),
+        "graph": lambda: fresh().graph,
+        "focus": lambda: fresh().focus("0"),
+        "summary dict": lambda: fresh().summary(),
+        **{f"{view} view": lambda view=view: str(fresh().table(view)) for view in VIEWS},
+        "all rows: table": lambda: fresh().table(max_rows=None),
+        **{f"all rows: {form}": partial(table.render, form) for form in TABLE_FORMATS},
+        "all rows: xlsx": lambda: table.save(folder / "table.xlsx"),
+        "Mermaid": lambda: str(fresh().diagram()),
+        **{form: lambda form=form: fresh().render(form) for form in ("page", "trace", "tvm-json")},
+    }
 
 
 def operations():
+    """The sizes take turns, since the machine's speed drifts."""
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
-        columns = [measure(size, Path(folder)) for size in SIZES]
-    rows = [
-        (name, *(f"{times[name] * 1e3:,.1f}" for times in columns), f"{columns[2][name] / columns[1][name]:.0f}")
-        for name in columns[0]
-    ]
+        sizes = [operations_on(size, Path(folder)) for size in SIZES]
+        for name in sizes[0]:
+            rounds = [[seconds(works[name]) for works in sizes] for _ in range(3)]
+            best = list(map(min, zip(*rounds, strict=True)))
+            rows.append((name, *(f"{time * 1e3:,.1f}" for time in best), f"{best[2] / best[1]:.0f}"))
     show(rows, ["ms", *(f"{size:,} nodes" for size in SIZES), "last over middle"])
 
 

@@ -67,6 +67,21 @@ def test_memory_does_not_follow_the_traffic(clock, runs):
     assert peak < 30e6
 
 
+def test_a_layer_called_without_end_in_one_run_is_folded_as_it_goes(clock):
+    class Recurrent(torch.nn.Sequential):
+        def forward(self, steps):
+            step, before = self[0].forward, sys.getallocatedblocks()
+            for _ in range(steps):
+                clock.spend(0.001)
+                step(None)
+            return sys.getallocatedblocks() - before
+
+    model = Recurrent(torch.nn.Identity())
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        assert model(300_000) < 100_000  # Unfolded, each call would keep a number.
+    assert column(profiler.report(), "calls") == {"Recurrent": 1, "0": 300_000}
+
+
 def test_only_the_most_recent_runs_are_kept_whole(clock):
     model = Timed(clock)
     with graphprof.Profiler(model, clock=clock, keep_runs=3) as profiler:

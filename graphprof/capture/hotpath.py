@@ -104,22 +104,22 @@ def hot_paths(recorder: Recorder) -> tuple[Any, Any]:
                 return function(self, argument)
             lane = (anchor := current())[1]
             if (
-                lane.anchor is not anchor
-                or lane.thread != thread_id()
-                or (place := (caller := lane.top)[0].shortcuts.get(self)) is None
-                or len(log := lane.log) > full
+                lane.anchor is anchor
+                and lane.thread == thread_id()
+                and (place := (caller := lane.top)[0].shortcuts.get(self)) is not None
             ):
-                return slow.call_layer(function, self, argument)
-            try:
-                lane.top = (place, lane, start := (clock := lane.clock)(), caller)
-                result = function(self, argument)
-                log += (place.slot, start, clock())
-                lane.top = caller
-                return result
-            except BaseException as error:
-                if lane.top is not caller:
-                    slow.adopt(anchor, lane.top, None).close(slow.outcome_of(error))
-                raise
+                for _ in lane.room:
+                    try:
+                        lane.top = (place, lane, start := (clock := lane.clock)(), caller)
+                        result = function(self, argument)
+                        lane.log += (place.slot, start, clock())
+                        lane.top = caller
+                        return result
+                    except BaseException as error:
+                        if lane.top is not caller:
+                            slow.adopt(anchor, lane.top, None).close(slow.outcome_of(error))
+                        raise
+            return slow.call_layer(function, self, argument)
 
         code, own = function.__code__, layer.__code__
         if code.co_argcount != 2 or code.co_kwonlyargcount or code.co_flags & _UNUSUAL or function.__defaults__:

@@ -11,8 +11,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from itertools import count
-from struct import pack
+from functools import partial
+from itertools import count, repeat
+from struct import Struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphprof.capture.paths import Place
@@ -32,6 +33,8 @@ WINDOW_SIZE = 60_000 * RECORD
 LANE_SIZE = 3 * RECORD  # What a lane weighs besides its records.
 
 serials = count(1)
+# How many calls may end on the shortest path before one looks at the log's size. A step costs less than `len`.
+new_room = partial(repeat, None, 5_000)
 
 
 class Job(NamedTuple):
@@ -80,13 +83,14 @@ class Stream:
 class Lane:
     """`top` is the innermost call. `anchor` is the innermost one that has told the context of itself."""
 
-    __slots__ = ("anchor", "clock", "host", "log", "run", "serial", "thread", "top", "track")
+    __slots__ = ("anchor", "clock", "host", "log", "room", "run", "serial", "thread", "top", "track")
     session = None  # What a metered call has in this place.
 
     def __init__(self, run: Run, caller: Frame | None, track: Track) -> None:
         self.run, self.track = run, track
         self.clock = run.clock
         self.log: list[int] = []
+        self.room = new_room()
         self.top: Any = None
         self.anchor: Frame | None = None
         self.thread = threading.get_ident()
@@ -167,5 +171,5 @@ class Run:
                     window.log += log
                     window.lanes.append((len(window.log), lane.serial, lane.host, lane.track))
         if window.log:
-            window.log = as_numbers(pack(f"{len(window.log)}n", *window.log))
+            window.log = as_numbers(Struct(f"{len(window.log)}n").pack(*window.log))
             self.books.submit(window)

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from graphprof.capture.devices import EventClock
-from graphprof.capture.lanes import Clock, Frame, Lane, Run, Stream, current_track, serials, this_thread
+from graphprof.capture.lanes import Clock, Frame, Lane, Run, Stream, current_track, new_room, serials, this_thread
 from graphprof.capture.ledger import Ledger
 from graphprof.capture.paths import PathTable, Place, Site
 from graphprof.capture.pieces import UNRECORDED, Continuation, FramedPiece, Piece, TimedPiece
@@ -119,7 +119,7 @@ class Recorder:
 
         place = self._place(caller[0], site, args, kwargs, stream)
         if nests and not place.borrowed:
-            lane = host
+            lane, host.room = host, new_room()
             if not self.shapes:
                 self.table.add_route(caller[0], site, place)
         elif host is _Nowhere:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -143,7 +144,8 @@ class Analysis:
         sizes = {measure: sum(amounts) for measure, amounts in self.holdings.amounts.items()}
         called = [self.node_of[index] for index in self.root_paths]
         net = add_costs([*self.own, Cost(params=sizes["params"])])
-        share = Share(self, list(dict.fromkeys(called or self.recording.roots)), self.root_paths, net)
+        # A proxy, so that a dropped report is freed at once and not by the collector.
+        share = Share(weakref.proxy(self), list(dict.fromkeys(called or self.recording.roots)), self.root_paths, net)
         share.sizes.update(sizes)
         return share
 
