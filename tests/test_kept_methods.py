@@ -194,3 +194,20 @@ def test_the_data_beside_a_kept_method_is_not_read(clock):
     with graphprof.Profiler(pipeline, clock=clock):
         assert type(pipeline.step()) is not MethodType
         assert type(pipeline.kept[-1]) is MethodType
+
+
+@pytest.mark.parametrize("keep", [lambda layer: layer.forward, functools.partial])
+def test_a_kept_method_ties_no_weights(keep):
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer, hidden = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+            self.steps = [keep(layer), keep(hidden), keep(hidden)]
+            self.block = torch.nn.Sequential(layer)
+
+        def forward(self, x):
+            return [step(x) for step in self.steps]
+
+    report = graphprof.summary(Network(), torch.ones(1, 2))
+    assert report.nodes == ["Network", "block", "block.0", "steps.1"]
+    assert (report.totals.params, report.totals.per_path_params, report.totals.tied) == (12, 12, ())

@@ -51,6 +51,7 @@ class Discovery:
         self.entries: list[Entry] = []
         self._taken = 0
         self._stages: set[tuple[int, int, str]] = set()
+        self._borrowed: list[tuple[Found, Any, str]] = []
         self._kept: dict[int, Kept] = {}  # By the id of the model.
         self._unresolved: list[Kept] = []
 
@@ -83,11 +84,25 @@ class Discovery:
         return len(self.nodes) - 1
 
     def search(self) -> None:
-        for node in islice(self.nodes, self._searched, None):  # The list grows meanwhile.
-            if node.model is not None:
-                self._search_node(node)
-        self._searched = len(self.nodes)
+        while self._searched < len(self.nodes):
+            for node in islice(self.nodes, self._searched, None):  # The list grows meanwhile.
+                if node.model is not None:
+                    self._search_node(node)
+            self._searched = len(self.nodes)
+            self._declare_borrowed()
         self._search.barren.clear()
+
+    def _declare_borrowed(self) -> None:
+        """Keeping a model's method is no second path to its weights. It declares the model if nothing else does."""
+        borrowed, self._borrowed = self._borrowed, []
+        declared = {child for node in self.nodes for child in node.declares} if borrowed else set()
+        added: dict[Found, list[int]] = {}
+        for node, model, name in borrowed:
+            if (child := self._add(model, name)) not in declared and child not in self.roots:
+                declared.add(child)
+                added.setdefault(node, []).append(child)
+        for node, children in added.items():
+            node.declares += tuple(children)
 
     def search_again(self) -> None:
         """Catch up with sub-models that have been loaded or replaced since."""
@@ -209,7 +224,11 @@ class Discovery:
         if declared is not None and has_method(declared, "items"):
             declares += [self._add(child, str(key)) for key, child in declared.items() if search.is_model(child)]
         contents = search.contents(model, kind, declared)
-        declares += [self._add(child, node.prefix + path) for path, child in contents.models]
+        for position, (path, child) in enumerate(contents.models):
+            if position in contents.borrowed:
+                self._borrowed.append((node, child, node.prefix + path))
+            else:
+                declares.append(self._add(child, node.prefix + path))
         node.declares, node.holds, node.parameters = tuple(declares), contents.holds, contents.parameters
         node.opaque = kind.adapter.opaque or contents.matrices
         if contents.methods and contents.kept:

@@ -20,11 +20,23 @@ _MAX_HELPERS = 2  # How many objects that are no models may stand between a mode
 
 
 class Contents:
-    __slots__ = ("holds", "in_module", "kept", "matrices", "methods", "model", "models", "parameters", "seen")
+    __slots__ = (
+        "borrowed",
+        "holds",
+        "in_module",
+        "kept",
+        "matrices",
+        "methods",
+        "model",
+        "models",
+        "parameters",
+        "seen",
+    )
 
     def __init__(self, model: Any, in_module: bool, skipped: Any) -> None:
         self.model, self.in_module = model, in_module
         self.models: list[tuple[str, Any]] = []
+        self.borrowed: set[int] = set()  # The positions of those reached through a method or a partial.
         self.holds: list[tuple[str, Any]] = []  # The modules whose weights are the model's own.
         self.parameters: list[tuple[str, Any]] = []  # Those that are in no module.
         self.methods = 0  # How many bound methods the search has come across.
@@ -93,13 +105,14 @@ class Search:
     def _visit(self, found: Contents, thing: Any, path: str, depth: int, helpers: int, crowd: bool = False) -> None:
         """Inside a helper or a `crowd`, a method as common as `encode` or `__call__` does not make a model."""
         if type(thing) is partial and depth < _MAX_NESTING:
-            methods = found.methods
+            methods, first = found.methods, len(found.models)
             for label, part in [("", thing.func), (".args", thing.args), (".keywords", thing.keywords)]:
                 self._visit(found, part, path + label, depth + 1, helpers, crowd)
+            found.borrowed.update(range(first, len(found.models)))
             if found.methods > methods:
                 found.kept.partials.append(thing)
             return
-        if type(thing) is MethodType or type(thing) is StandIn:
+        if is_bound := type(thing) is MethodType or type(thing) is StandIn:
             found.methods += 1
             thing = thing.__self__
         kind, in_module = self.kinds[type(thing)], found.in_module
@@ -107,6 +120,8 @@ class Search:
             # A layer may keep the network that it is part of in a list, so that torch does not register it.
             owns_holder = in_module and kind.is_module and any(module is found.model for module in thing.modules())
             if thing is not found.model and not owns_holder:
+                if is_bound:
+                    found.borrowed.add(len(found.models))
                 found.models.append((path, thing))
         elif issubclass(kind.cls, self._parameter):
             if not in_module:  # A module's own are in `_parameters`.
