@@ -167,7 +167,7 @@ def other_kinds():
 
 
 _TRAFFIC = """
-import asyncio, resource, graphprof
+import asyncio, graphprof
 class Leaf:
     def predict(self): pass
     async def generate(self): pass

@@ -50,7 +50,7 @@ def describe_nodes(nodes: Sequence[Found]) -> tuple[Node, ...]:
     devices, described = _devices(nodes), []
     for found, device in zip(nodes, devices, strict=True):
         details = mode = ""
-        if found.holds and found.holds[0][1] is found.model:
+        if found.is_module:
             details = "" if found.compiled else _details(found.model.__dict__)
             mode = "train" if getattr(found.model, "training", False) else "eval"
         described.append(_node((found.name, found.type, found.declares, device or "cpu", details, mode, found.opaque)))
@@ -67,7 +67,7 @@ def _devices(nodes: Sequence[Found]) -> list[str]:
             below = {devices[child] for child in found.declares} - {""}
             devices[index] = below.pop() if len(below) == 1 else ""
     for index, found in enumerate(nodes):
-        for child in found.declares if found.holds and found.holds[0][1] is found.model else ():
+        for child in found.declares if found.is_module else ():
             devices[child] = devices[child] or devices[index]
     return devices
 

@@ -36,6 +36,10 @@ class Found:
         self.model = model
         self.declares: tuple[int, ...] = ()
 
+    @property
+    def is_module(self) -> bool:
+        return bool(self.holds) and self.holds[0][1] is self.model
+
 
 class Discovery:
     """Searches breadth first, so that a shared model gets its shortest name."""
@@ -231,7 +235,7 @@ class Discovery:
                 declares.append(self._add(child, node.prefix + path))
         node.declares, node.holds, node.parameters = tuple(declares), contents.holds, contents.parameters
         node.opaque = kind.adapter.opaque or contents.matrices
-        if contents.methods and contents.kept:
+        if contents.kept:
             self._kept[id(model)] = contents.kept
             self._unresolved.append(contents.kept)
 

@@ -12,7 +12,7 @@ from typing import Any
 from graphprof.capture.disguise import KIND_FLAGS, disguise, marked
 from graphprof.capture.lanes import WINDOW_SIZE, Frame
 from graphprof.capture.paths import Site
-from graphprof.capture.pieces import RETURNED, Piece, TimedPiece
+from graphprof.capture.pieces import Piece, TimedPiece
 from graphprof.capture.recorder import Recorder
 from graphprof.capture.streams import LAZY, Function, finish, outcome_of
 from graphprof.capture.torchstate import compiling_test
@@ -32,11 +32,7 @@ class _SlowPath:
         piece = self.recorder.prepare(site, given, kwargs)
         try:
             piece.open()
-            result = function(*args, **kwargs) if kwargs else function(*args)
-            if type(result) in LAZY:
-                return self.finish(site, piece, result)
-            piece.close(RETURNED, result)
-            return result
+            return self.finish(site, piece, function(*args, **kwargs) if kwargs else function(*args))
         except BaseException as error:
             piece.close(outcome_of(error))
             raise

@@ -8,7 +8,7 @@ import gc
 import logging
 import sys
 from collections import UserDict, UserList, deque
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -50,6 +50,13 @@ def builtin_base(collection: Any) -> Any:
     """The type to use a collection through, so that no override runs."""
     cls = type(collection)
     return cls if cls in COLLECTIONS else next(base for base in COLLECTIONS if issubclass(cls, base))
+
+
+def keyed_items(collection: Any, start: int, count: int) -> list[tuple[Any, Any]]:
+    """Some items, each with its key or position."""
+    base = builtin_base(collection)
+    items = dict.items(collection) if base is dict else enumerate(base.__iter__(collection))
+    return list(islice(items, start, start + count))
 
 
 def is_module_class(cls: type) -> bool:

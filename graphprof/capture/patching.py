@@ -62,8 +62,7 @@ class _Stack:
             if type(patches) is _Patches and self in patches:
                 patches.remove(self)
                 if not patches:
-                    del state["__getstate__"]
-                    state.pop("_replicate_for_data_parallel", None)
+                    patches.strip(state)
         elif state.get(self.name) is self.value:
             self.rebuild()
             state[self.name] = self.value
@@ -77,7 +76,7 @@ class _Patches(list[_Stack]):
     def __call__(self) -> Any:
         holder = self[0].holder
         state = getattr(type(holder), "__getstate__", vars)(holder)
-        return self._strip(state.copy()) if isinstance(state, dict) else state
+        return self.strip(state.copy()) if isinstance(state, dict) else state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Patches:
         """For a module that got a `__deepcopy__` after it was patched. The copy's wrappers pass through."""
@@ -91,10 +90,10 @@ class _Patches(list[_Stack]):
     def replicate(self) -> Any:
         holder = self[0].holder
         replica = type(holder)._replicate_for_data_parallel(holder)
-        self._strip(replica.__dict__)
+        self.strip(replica.__dict__)
         return replica
 
-    def _strip(self, state: dict[str, Any]) -> dict[str, Any]:
+    def strip(self, state: dict[str, Any]) -> dict[str, Any]:
         for stack in reversed(self):
             stack.restore(state)
         state.pop("__getstate__", None)
@@ -182,7 +181,8 @@ def method_of(holder: Any, name: str) -> Any:
 def _patch_class(holder: Any, name: str, wrap: Wrap, base: Any, needless: Callable[[], bool] | None) -> Undo:
     cls = type(holder)
     if name == "__call__" and not is_module_class(cls):  # Where it is defined: see `_CallPatch`.
-        cls = home if is_mutable_class(home := next(owner for owner in cls.__mro__ if name in vars(owner))) else cls
+        home = next(owner for owner in cls.__mro__ if name in vars(owner))
+        cls = home if is_mutable_class(home) else cls
     own = _MISSING if name == "__call__" else state_of(holder).get(name, _MISSING)
     descriptor = cls.__dict__.get(name)
     if not isinstance(descriptor, _ClassPatch):

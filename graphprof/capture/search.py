@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from functools import partial
-from itertools import islice
 from types import MethodType
 from typing import Any
 
 from numpy import ndarray
 
-from graphprof.capture.kinds import Kind, Kinds, builtin_base, class_attribute, state_of
+from graphprof.capture.kinds import Kind, Kinds, builtin_base, class_attribute, keyed_items, state_of
 from graphprof.capture.standins import Kept, StandIn
 from graphprof.capture.torchstate import loaded_torch
 
@@ -168,12 +167,11 @@ class Search:
 
 def _items(collection: Any, start: int, count: int) -> list[tuple[str, Any]]:
     """Some labelled items."""
-    base = builtin_base(collection)
-    items = list(islice(dict.items(collection) if base is dict else base.__iter__(collection), start, start + count))
-    if base is dict:
+    items = keyed_items(collection, start, count)
+    if builtin_base(collection) is dict:
         return [(_label(key, position), value) for position, (key, value) in enumerate(items, start)]
     labels = class_attribute(type(collection), "_fields", ())[start:] or map(str, range(start, start + count))
-    return list(zip(labels, items, strict=False))
+    return [(label, value) for label, (_, value) in zip(labels, items, strict=False)]
 
 
 def _label(key: Any, position: int) -> str:

@@ -6,12 +6,11 @@ import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from types import MethodType
 from typing import Any
 
 from graphprof.capture.disguise import unwrapped
-from graphprof.capture.kinds import builtin_base, state_of
+from graphprof.capture.kinds import builtin_base, keyed_items, state_of
 
 
 class Socket:
@@ -122,10 +121,7 @@ class Kept:
                 if type(value) is not MethodType:
                     _replace(state, name, value, changed(value))
         for container, size in self.containers:
-            base = builtin_base(container)
-            for key, item in list(
-                islice(dict.items(container) if base is dict else enumerate(base.__iter__(container)), size)
-            ):
+            for key, item in keyed_items(container, 0, size):
                 _replace(container, key, item, changed(item))
 
 

@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import compress, repeat
+from itertools import repeat
 from operator import attrgetter, mul
 from typing import Any, NamedTuple
 
@@ -116,24 +116,18 @@ class Analysis:
         return flags
 
     @cached_property
-    def _callers(self) -> list[int]:
-        """The node that each path's calls come from."""
-        return list(map((*self.node_of, NO_PARENT).__getitem__, self.parent_of[:-1]))
-
-    @cached_property
     def call_edges(self) -> dict[Edge, list[int]]:
         edges: dict[Edge, list[int]] = {}
-        for index, edge in enumerate(zip(self._callers, self.node_of, strict=True)):
-            if edge[0] != NO_PARENT:
-                edges.setdefault(edge, []).append(index)
+        for index, node in enumerate(self.node_of):
+            if (parent := self.parent_of[index]) != NO_PARENT:
+                edges.setdefault((self.node_of[parent], node), []).append(index)
         return edges
 
     @cached_property
     def dag(self) -> Dag:
         nodes = self.recording.nodes
-        called = compress(zip(self._callers, self.node_of, strict=True), map(NO_PARENT.__ne__, self._callers))
         declared = [(index, child) for index, node in enumerate(nodes) for child in node.declares]
-        return Dag(len(nodes), called, declared)
+        return Dag(len(nodes), self.call_edges, declared)
 
     @cached_property
     def holdings(self) -> Holdings:

@@ -25,7 +25,7 @@ from graphprof.meters.values import Scanner
 from graphprof.meters.weights import census, weight_ids
 
 Tensor, Parameter = torch.Tensor, torch.nn.Parameter
-_MAY_BE_STRAY, _ONLY_TENSORS = {Parameter, list}, {Tensor}
+_ONLY_TENSORS = {Tensor}
 
 
 class Session:
@@ -94,6 +94,8 @@ class Session:
         for argument in arguments:
             if id(argument) in self._usage:
                 self._usage[id(argument)] = True
+            elif type(argument) is list:
+                self._use(argument, piece)
             elif type(argument) is Parameter and id(argument) not in self.meter.strays:
                 self.meter.strays[id(argument)] = argument
                 self.meter.stray_users[id(argument)] = piece.place.node
@@ -108,12 +110,7 @@ class Session:
             ):
                 self.meter.outside_ops.add(op.name)
             return  # Another request's op, or one outside every model.
-        usage = self._usage
-        for arg in (*args, *kwargs.values()) if kwargs and not op.is_view else args[: op.operands]:
-            if id(arg) in usage:
-                usage[id(arg)] = True
-            elif type(arg) in _MAY_BE_STRAY:
-                self._use(arg if type(arg) is list else (arg,), piece)
+        self._use((*args, *kwargs.values()) if kwargs and not op.is_view else args[: op.operands], piece)
         if op.is_view:
             return
 

@@ -10,7 +10,7 @@ import torch
 from graphprof.capture.lanes import FAILED, PARTIAL, Frame, Stream
 from graphprof.capture.paths import Place
 from graphprof.capture.pieces import FramedPiece
-from graphprof.capture.shapes import arrays_in, describe, describe_arguments, describe_array, shape_text
+from graphprof.capture.shapes import arrays_in, describe, describe_arguments, shape_text
 from graphprof.core.merge import add_values
 from graphprof.core.recording import NO_PARENT, Metering, OpCount, Values, maker
 from graphprof.meters.dispatch import unwatched
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from graphprof.meters.meter import Session
 
 Tensor, _STRIDED = torch.Tensor, torch.strided
-_op_count, _metering = maker(OpCount), maker(Metering)
+_op_count = maker(OpCount)
 
 
 class Tally:
@@ -40,7 +40,7 @@ class Tally:
         ops = tuple(map(_op_count, self.ops.values()))
         taken = self.calls, ops, self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape, self.values
         self.calls, self.output_bytes, self.ops, self.values = 0, 0, {}, None
-        return _metering((*taken, 0, ""))
+        return Metering(*taken)
 
 
 class MeteredRun:
@@ -88,11 +88,8 @@ class MeteredPiece(FramedPiece):
         else:
             self.outer, self.run = outer, outer.run
             outer.last_child = place.node
-        if (tally := self.run.tallies.get(place.path)) is None:
-            is_usual = len(args) == 1 and not kwargs and type(args[0]) is Tensor
-            shape = describe_array(args[0]) if is_usual else describe_arguments(args, kwargs)
-            tally = self.run.tallies.setdefault(place.path, Tally(shape))
-        self.tally = tally
+        tallies = self.run.tallies
+        self.tally = tallies.get(place.path) or tallies.setdefault(place.path, Tally(describe_arguments(args, kwargs)))
 
     def is_open(self, frame: Frame) -> bool:
         return self.anchor is not None

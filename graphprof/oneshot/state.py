@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from graphprof.meters.memory import PLAIN
+
 
 def _set_training(module: nn.Module, training: bool) -> None:
     """Not through `train()`, whose overrides may merge or rescale weights."""
@@ -98,7 +100,7 @@ def preserved(modules: Sequence[nn.Module], training: bool | None) -> Iterator[N
 
 def _restore(tensor: Any, alias: Any, values: Any) -> bool:
     """Writing through an alias leaves the version counter, and so any pending backward pass, as it was."""
-    dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
+    dense = type(tensor) in PLAIN and tensor.layout is torch.strided
     if dense and tensor.is_set_to(alias) and torch.equal(alias, values):
         return False
     with torch.inference_mode(alias.is_inference()):

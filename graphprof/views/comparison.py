@@ -154,9 +154,7 @@ def nodes_grid(
     sides = []
     for analysis in (old, new):
         nodes = analysis.recording.nodes
-        sides.append(
-            {nodes[n].name: analysis.share(n) for n in dict.fromkeys(p.node for p in analysis.recording.paths)}
-        )
+        sides.append({nodes[n].name: analysis.share(n) for n in dict.fromkeys(analysis.node_of)})
     before, after = sides
     if len(old.recording.roots) == len(new.recording.roots) == 1:  # A lone root is the whole, whatever its name.
         old_root, new_root = (a.recording.nodes[a.recording.roots[0]].name for a in (old, new))
@@ -166,13 +164,18 @@ def nodes_grid(
     records = []
     for name in {**before, **after}:
         was, now = before.get(name), after.get(name)
-        record: dict[str, Any] = {"name": name, "status": "added" if was is None else "removed"}
+        record: dict[str, Any] = {"name": name}
         for side, share in (("before", was), ("after", now)):
             if share is not None:
-                record.update({side: _value(share, metric), f"calls_{side}": _value(share, "calls")})
-        if was is not None and now is not None:
+                record[f"calls_{side}"] = _value(share, "calls")
+        if was is None:
+            record.update(after=_value(after[name], metric), status="added")
+        elif now is None:
+            record.update(before=_value(was, metric), status="removed")
+        else:
             found = change(was, now, metric)
-            record.update(change_pct=found.percent, status=found.verdict or None)
+            record.update(before=found.before, after=found.after, change_pct=found.percent)
+            record["status"] = found.verdict or None
             if record["calls_before"] != record["calls_after"]:
                 record["status"] = "more calls" if record["calls_after"] > record["calls_before"] else "fewer calls"
         records.append(record)

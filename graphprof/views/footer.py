@@ -63,7 +63,7 @@ def _latency(analysis: Analysis, totals: Totals) -> Iterator[str]:
     if len(totals.device_s) > 1:
         yield "Devices: " + ", ".join(f"{device} {human(s, 's')}" for device, s in totals.device_s.items())
     recording = analysis.recording
-    overhead_ns = (recording.overhead_ns or 0) * (sum(path.timing.calls for path in recording.paths) - totals.runs)
+    overhead_ns = (recording.overhead_ns or 0) * (sum(analysis.calls) - totals.runs)
     if overhead_ns > _NOTABLE_OVERHEAD * analysis.root_ns > 0:
         share = min(100 * overhead_ns / analysis.root_ns, 100)
         yield f"Overhead: recording is about {share:.0f}% of these times ({recording.overhead_ns} ns a call)"

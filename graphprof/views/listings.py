@@ -163,7 +163,7 @@ def _single_calls(analysis: Analysis) -> Listing:
 def values(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     recording = analysis.recording
     records = []
-    for node in dict.fromkeys(path.node for path in recording.paths):
+    for node in dict.fromkeys(analysis.node_of):
         if found := add_values(recording.paths[index].metering.values for index in analysis.paths_of[node]):
             record: Record = {
                 "name": recording.nodes[node].name,
