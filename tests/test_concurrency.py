@@ -272,38 +272,58 @@ def test_a_task_that_outlives_its_parent(clock):
     assert column(report, "critical_pct") == {"Detaching": 100, "log": 0, "disk": 0}
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
-@pytest.mark.parametrize("layers", [False, True])
-def test_an_interrupt_may_land_anywhere(layers):
-    from torch import nn
-
-    net = nn.Sequential(nn.Identity(), nn.Sequential(nn.Identity(), nn.Identity()))
-    model, armed = Spawning(lambda function: [(net if layers else function)(0) for _ in range(5)]), []
-    model.net = net
+@pytest.fixture
+def serve_until_interrupted():
+    if not hasattr(signal, "setitimer"):
+        pytest.skip("needs interval timers")
+    armed = []
 
     def interrupt(*_):
         if armed:
             armed.clear()
             raise KeyboardInterrupt
 
-    def serve_for(seconds):
+    def serve_for(model, seconds):
         armed.append(True)
         signal.setitimer(signal.ITIMER_REAL, seconds)
         while armed:
             model.predict()
 
+    def serve(model, seconds):
+        with contextlib.suppress(KeyboardInterrupt):
+            serve_for(model, seconds)
+
     previous = signal.signal(signal.SIGALRM, interrupt)
     gc.disable()  # An interrupt inside some other test's finalizer would only be printed.
-    try:
+    yield serve
+    gc.enable()
+    signal.signal(signal.SIGALRM, previous)
+
+
+def test_an_interrupt_may_land_while_paths_are_new(serve_until_interrupted):
+    leaves = [Leaf() for _ in range(40)]
+    model = Spawning(lambda _: [leaf.predict() for leaf in leaves])
+    model.leaves = leaves
+    for attempt in range(600):
         with graphprof.Profiler(model) as profiler:
-            for attempt in range(1500):
-                with contextlib.suppress(KeyboardInterrupt):
-                    serve_for(1e-5 + attempt % 97 * 1e-6)
-            before = profiler.report()
+            serve_until_interrupted(model, 3e-5 + attempt % 97 * 1e-6)
+            profiler.reset()
             model.predict()
-    finally:
-        gc.enable()
-        signal.signal(signal.SIGALRM, previous)
+        assert profiler.summary()["Num call"] == [1] * 41
+
+
+@pytest.mark.parametrize("layers", [False, True])
+def test_an_interrupt_may_land_anywhere(serve_until_interrupted, layers):
+    from torch import nn
+
+    net = nn.Sequential(nn.Identity(), nn.Sequential(nn.Identity(), nn.Identity()))
+    model = Spawning(lambda function: [(net if layers else function)(0) for _ in range(5)])
+    model.net = net
+    with graphprof.Profiler(model) as profiler:
+        for attempt in range(1500):
+            serve_until_interrupted(model, 1e-5 + attempt % 97 * 1e-6)
+        before = profiler.report()
+        model.predict()
     assert profiler.report().totals.runs == before.totals.runs + 1
     assert before.graph.graph["cycles"] == []
     assert_consistent(before)

@@ -117,10 +117,10 @@ class PathTable:
                 return place
         path = self._index.get(key)
         if path is None:
-            path = len(self.keys)
-            # An interrupt lands only at a call, so these change together.
+            path, depth = len(self.keys), 0 if caller is self.top else self.depths[caller.path] + 1
+            # These change together: an interrupt lands only at a call, a loop or, in Python 3.10, a branch.
             self._index[key] = path
-            self.depths += (0 if caller is self.top else self.depths[caller.path] + 1,)
+            self.depths += (depth,)
             self.keys += (key,)
         place = Place(path, site.node, model, methods, site.method != "forward")
         return caller.steps.setdefault((site, key[2]) if shapes else site, place)
