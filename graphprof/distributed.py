@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from graphprof.core import storage
 from graphprof.core.analysis import Analysis
 from graphprof.core.merge import merge
@@ -27,4 +29,4 @@ def gather(report: Report, group: Any = None) -> Report:
         analysis = Analysis(recording)
         totals = {node.name: analysis.share(index).total_ns for index, node in enumerate(recording.nodes)}
         rank_ns.append(tuple(totals.get(node.name, 0) for node in merged.nodes))
-    return Report(merged._replace(rank_ns=tuple(rank_ns)))
+    return Report(replace(merged, rank_ns=tuple(rank_ns)))

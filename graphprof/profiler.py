@@ -10,6 +10,8 @@ from contextvars import Context
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from msgspec.structs import replace
+
 from graphprof.capture import patching, threads
 from graphprof.capture.adapters import names_of
 from graphprof.capture.describe import configuration, describe_nodes, first_weights
@@ -18,7 +20,6 @@ from graphprof.capture.discovery import Found, discover
 from graphprof.capture.paths import Site, used_paths
 from graphprof.capture.recorder import Recorder
 from graphprof.capture.wrappers import Section, Wrapping
-from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_count
 from graphprof.core.recording import NO_PARENT, Recording
 from graphprof.report import Report
@@ -46,7 +47,6 @@ class Profiler:
     clock: a function that gives whole nanoseconds, instead of `time.perf_counter_ns`.
     """
 
-    @seldom_collected
     def __init__(
         self,
         model: Any,
@@ -110,7 +110,6 @@ class Profiler:
             if undo := patching.patch(holder, attribute, wrap, needless):
                 self._undo.append(undo)
 
-    @seldom_collected
     def _catch_up(self, root: Any = None, name: str | None = None) -> None:
         """Attach to a further root or, without one, to the sub-models that were loaded or replaced since."""
         with patching.lock:
@@ -144,7 +143,6 @@ class Profiler:
         if not self.attached:
             raise RuntimeError("this profiler has been detached: make a new one to record more")
 
-    @seldom_collected
     def detach(self) -> None:
         """Remove every patch and let go of the models. What was recorded stays readable."""
         if not self.attached:
@@ -211,7 +209,6 @@ class Profiler:
         """Everything recorded so far. Runs still in flight on other threads or tasks are left for later."""
         return self._report(with_timeline=True)
 
-    @seldom_collected
     def _report(self, with_timeline: bool) -> Report:
         timings, timeline = self._recorder.settle().read(with_timeline)
         meter = next(iter(self._meters), None)
@@ -224,11 +221,19 @@ class Profiler:
         counted = meter is None or meter.saw_tensors or any(metering.ops for metering in meterings.values())
         if meterings and not counted and not any(node.mode for node in recording.nodes):
             # torch had no part in it, so nothing at all is known of its compute.
-            recording = recording._replace(nodes=tuple(node._replace(opaque=True) for node in recording.nodes))
+            recording = replace(recording, nodes=tuple(replace(node, opaque=True) for node in recording.nodes))
         roots = [path for path in paths if path.parent == NO_PARENT]
         runs = sum(path.timing.calls for path in roots)
+        if runs and self._real_clock:
+            paths = tuple(
+                path
+                if path.parent == NO_PARENT
+                else replace(path, timing=replace(path.timing, overhead_ns=_overhead_ns() * path.timing.calls))
+                for path in paths
+            )
         return Report(
-            recording._replace(
+            replace(
+                recording,
                 paths=paths,
                 runs=runs,
                 metered_runs=sum(path.metering.calls for path in roots),
@@ -237,7 +242,6 @@ class Profiler:
                 outside_ops=tuple(sorted(meter.outside_ops)) if meter else (),
                 attention=bool(meter and meter.attention),
                 allocator_peak_bytes=meter.allocator.peak if meter else None,
-                overhead_ns=_overhead_ns() if runs and self._real_clock else None,
             )
         )
 

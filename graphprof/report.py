@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from graphprof.core import storage, tvm
 from graphprof.core.analysis import Analysis
-from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.core.files import FilePath, read_file, write_file
 from graphprof.core.focus import focus
@@ -65,13 +64,11 @@ class Report:
         return Analysis(self._recording)
 
     @cached_property
-    @seldom_collected
     def totals(self) -> Totals:
         """The whole run's figures as plain values: `report.totals.macs`."""
         return totals_of(self._analysis)
 
     @cached_property
-    @seldom_collected
     def graph(self) -> networkx.DiGraph[str]:
         """The dependency DAG. Nodes carry every metric, and edges `calls` and `total_s`."""
         import networkx
@@ -79,7 +76,7 @@ class Report:
         analysis, recording = self._analysis, self._recording
         names = self.nodes
         cycles = [(names[source], names[target]) for source, target in analysis.dag.cycles]
-        graph = networkx.DiGraph(cycles=cycles, roots=[names[root] for root in recording.roots])
+        graph: networkx.DiGraph[str] = networkx.DiGraph(cycles=cycles, roots=[names[root] for root in recording.roots])
         graph.add_nodes_from((name, read_all(analysis.share(node))) for node, name in enumerate(names))
         for source, targets in enumerate(analysis.dag.children):
             for target in targets:
@@ -107,7 +104,6 @@ class Report:
         """The footer alone."""
         return "\n".join(map(printable, footer.overview(self._analysis, self.totals)))
 
-    @seldom_collected
     def table(
         self,
         view: str = "tree",
@@ -139,7 +135,6 @@ class Report:
         """Draw the default table, in colour on a terminal."""
         self.table().show()
 
-    @seldom_collected
     def summary(self, print_table: bool = False, **options: Any) -> Any:
         """modelkit's table: see `Profiler.summary`."""
         rows = {key: options.pop(key) for key in ("depth", "where", "max_rows", "fold") if key in options}
@@ -155,7 +150,6 @@ class Report:
         headers = ["Name", *(heading.header for heading in grid.headings)]
         return dict(zip(headers, sheets.columns_of(grid).values(), strict=True))
 
-    @seldom_collected
     def diagram(
         self,
         depth: int | None = None,
@@ -166,7 +160,6 @@ class Report:
         """The graph as a picture, with the rows that the flat view would show."""
         return Diagram(make_picture(self._analysis, Request("flat", None, depth, where, None, fold, max_rows)))
 
-    @seldom_collected
     def focus(self, name: str) -> Report:
         """The report re-rooted at one node."""
         return Report(focus(self._analysis, self._analysis.node_named(name)))
@@ -179,7 +172,6 @@ class Report:
         """Send the kept runs to OpenTelemetry, a trace each. Gives the number of spans."""
         return traces.export_spans(self._analysis, tracer_provider)
 
-    @seldom_collected
     def render(self, format: str = "json") -> str:
         """The whole report as "json", an HTML "page", a Chrome "trace", "tvm-json" or "tvm-csv"."""
         check_choice("report format", format, WHOLE_FORMATS)
@@ -227,7 +219,6 @@ def _checked(reports: Iterable[Any]) -> list[Report]:
     return listed
 
 
-@seldom_collected
 def load(path: FilePath) -> Report:
     """Read a saved report, or TVM's profiling JSON. No code is run."""
     data = read_file(path, storage.MAX_FILE_BYTES)
@@ -238,13 +229,11 @@ def load(path: FilePath) -> Report:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
-@seldom_collected
 def merge(reports: Iterable[Report]) -> Report:
     """Add up the reports of several workers or sessions. Nodes are matched by name."""
     return Report(merge_recordings([report._recording for report in _checked(reports)]))
 
 
-@seldom_collected
 def compare(
     reports: Mapping[Any, Report],
     *,

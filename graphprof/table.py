@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_choice, import_extra
 from graphprof.core.files import FilePath, write_file
 from graphprof.render import diagrams, html, latex, sheets, text
@@ -39,7 +38,6 @@ def _check_options(form: str, options: Iterable[str], allowed: Iterable[str] = (
         check_choice(f"option for {form}:", option, allowed)
 
 
-@seldom_collected
 def render_grid(grid: Grid, tablefmt: str, options: dict[str, Any], *, floating: bool = True) -> str:
     if tablefmt in ("text", "csv"):
         _check_options(tablefmt, options)

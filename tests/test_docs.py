@@ -75,13 +75,16 @@ def test_links_lead_somewhere(page):
 
 def test_the_docs_name_every_public_name_metric_entry_and_stored_field():
     stored = [
-        value for module in (recording, durations) for value in vars(module).values() if hasattr(value, "_fields")
+        value
+        for module in (recording, durations)
+        for value in vars(module).values()
+        if hasattr(value, "__struct_fields__")
     ]
     pages = {
         "api": graphprof.__all__,
         "metrics": graphprof.load(ROOT / "tests" / "fixtures" / "format-1.json").totals,
         "guide": ENTRIES,
-        "formats": [field for record in stored for field in record._fields],
+        "formats": [field for record in stored for field in record.__struct_fields__],
     }
     for page, names in pages.items():
         text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import Model, column, record
+from msgspec.structs import replace
 
 import graphprof
 
@@ -139,9 +140,10 @@ def test_20000_nodes(clock):
 def test_the_footer_owns_up_to_overhead_that_matters():
     model = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(50)))
     saved = graphprof.profile(model, 0, repeats=3)._recording
-    assert saved.overhead_ns > 0
-    assert "Overhead" in graphprof.Report(saved._replace(overhead_ns=10**9)).overview()
-    assert "Overhead" not in graphprof.Report(saved._replace(overhead_ns=0)).overview()
+    assert [path.timing.overhead_ns > 0 for path in saved.paths] == [False] + [True] * 50
+    for ns in (10**9, 0):
+        paths = tuple(replace(path, timing=replace(path.timing, overhead_ns=ns)) for path in saved.paths)
+        assert ("Overhead" in graphprof.Report(replace(saved, paths=paths)).overview()) == bool(ns)
 
 
 def test_models_that_all_know_each_other(clock):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -15,8 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphprof
+from graphprof.core import storage
+from graphprof.core.recording import Metering, Node, OpCount, Recording
+from graphprof.core.recording import Path as CallPath
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1.json"
+FIXTURES = Path(__file__).parent / "fixtures"
+FORMAT_1, FORMAT_2 = FIXTURES / "format-1.json", FIXTURES / "format-2.json"
 
 
 def test_a_report_of_format_1_opens_whole():
@@ -26,7 +31,62 @@ def test_a_report_of_format_1_opens_whole():
     assert (totals.tied, totals.unused_params) == ((("first.weight", "second.weight"),), 21)
     assert len(report.table("calls", fold=False)) == 9
     assert report.table("values").to_dict()["state"] == ["ok"] * 3
-    assert json.loads(report.render("json")) == json.loads(FORMAT_1.read_text())
+    assert json.loads(report.render("json")) == {**json.loads(FORMAT_1.read_text()), "version": 2}
+
+
+def test_format_1_s_cost_of_a_call_becomes_each_path_s_overhead(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({**json.loads(FORMAT_1.read_text()), "overhead_ns": 300_000}))
+    report = graphprof.load(tmp_path / "run.json")
+    assert [path.timing.overhead_ns for path in report._recording.paths] == [0, 900_000, 900_000]
+    assert "Overhead: recording is at least 10% of these times; Profiler(layers=...) records less" in report.overview()
+
+
+def test_a_report_of_format_2_opens_whole():
+    assert json.loads(graphprof.load(FORMAT_2).render("json")) == json.loads(FORMAT_2.read_text())
+
+
+def saved_fields(kind):
+    """A line for each field at or below a type, with its own type and its default."""
+    if isinstance(kind, msgspec.inspect.StructType):
+        for field in kind.fields:
+            default = "" if field.required else f" = {json.dumps(msgspec.to_builtins(field.default))}"
+            yield from (f".{field.name}{line}" for line in saved_fields(field.type))
+            yield f".{field.name}{default}"
+    elif isinstance(kind, msgspec.inspect.VarTupleType):
+        yield from (f"[]{line}" for line in saved_fields(kind.item_type))
+    elif parts := getattr(kind, "types", None) or getattr(kind, "item_types", None):
+        yield from (line for part in parts for line in saved_fields(part))
+    else:
+        yield f": {type(kind).__name__}"
+
+
+def test_the_saved_fields_change_only_with_the_version():
+    """If this fails, raise `storage.VERSION`, migrate the last format, and add both fixtures for the new one."""
+    pinned = FIXTURES / f"format-{storage.VERSION}.fields.txt"
+    assert sorted(saved_fields(msgspec.inspect.type_info(Recording))) == pinned.read_text().splitlines()
+    for version in range(1, storage.VERSION + 1):
+        assert graphprof.load(FIXTURES / f"format-{version}.json").totals.runs
+
+
+def test_overhead_adds_up_in_a_merge_and_is_not_a_focused_root_s():
+    report = graphprof.load(FORMAT_2)
+    merged = graphprof.merge([report, report])
+    assert [path.timing.overhead_ns for path in merged._recording.paths] == [0, 1_800_000, 900_000]
+    assert [path.timing.overhead_ns for path in report.focus("first")._recording.paths] == [0]
+
+
+def test_a_replaced_node_s_parameters_are_unknown_unless_they_were_recorded():
+    report = graphprof.load(FORMAT_2)
+    assert [node.name for node in report._recording.nodes if node.replaced] == ["second", "retired"]
+    assert column(report, "params") == {"Net": 45, "first": 20, "second": 20, "spare": 21, "retired": None}
+
+
+@pytest.mark.parametrize("name", ["caf\xe9 \udcff", np.str_("numpy")], ids=["surrogate", "subclass"])
+def test_any_name_and_counts_past_64_bits_are_saved(tmp_path, name):
+    metering = Metering(1, (OpCount("mm", "", 1, 10**25, 0),))
+    recording = Recording((Node(name, "Net"),), (0,), (CallPath(-1, 0, metering=metering),), metered_runs=1)
+    graphprof.Report(recording).save(tmp_path / "run.json")
+    assert graphprof.load(tmp_path / "run.json")._recording == recording
 
 
 def test_saving_and_pickling_lose_nothing(tmp_path):
@@ -50,11 +110,17 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
         (lambda text: "", "cut short"),
         (lambda text: '{"traceEvents": []}', "not a graphprof report"),
         (lambda text: "[1]", "not a graphprof report"),
-        (lambda text: text.replace('"version":1', '"version":2'), "newer"),
+        (lambda text: text.replace('"version":1', f'"version":{storage.VERSION + 1}'), "newer"),
+        (lambda text: text.replace('"version":1', '"version":"1"'), "'1' is not a format version"),
+        (lambda text: text.replace('"runs":3', '"laps":3'), "damaged report: .*unknown field `laps`"),
+        (lambda text: text.replace('"runs":3', '"runs":-2'), "damaged report: .*>= -1"),
+        (lambda text: text.replace('"runs":3', '"runs":3,"overhead_ns":"x"'), "damaged report: Expected `int"),
+        (lambda text: text.replace('"macs":16', f'"macs":{10**70}'), "damaged report: a count is out of range"),
+        (lambda text: text.replace('"min":-0.41527432203292847', '"min":NaN'), "damaged report: .*values.min"),
         (lambda text: "[" * 500_000, "nested too deeply"),
         (lambda text: text.replace('"trainable"', '"Trainable"'), "kind is 'Trainable'"),
         (lambda text: text.replace('"node":1', '"node":99'), "missing node"),
-        (lambda text: text.replace('"calls":3', '"calls":"3"'), "paths: timing: calls: expected int"),
+        (lambda text: text.replace('"calls":3', '"calls":"3"'), r"Expected `int`.*paths\[0\].timing.calls"),
     ],
 )
 def test_a_bad_file_names_the_cause(tmp_path, damage, message):
@@ -79,8 +145,9 @@ def places(value):
 
 @settings(max_examples=400)
 @given(st.integers(0, 10_000), st.sampled_from([None, -1, 0, 1, 7, 1.5, "x", [], {}, [0], True, 10**70]))
-def test_a_damaged_value_is_refused_or_harmless(tmp_path_factory, position, junk):
-    document = json.loads(FORMAT_1.read_text())
+@pytest.mark.parametrize("fixture", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+def test_a_damaged_value_is_refused_or_harmless(tmp_path_factory, fixture, position, junk):
+    document = json.loads(fixture.read_text())
     spots = list(places(document))
     holder, key = spots[position % len(spots)]
     holder[key] = junk

@@ -13,14 +13,13 @@ from typing import Any
 
 from graphprof.capture.discovery import Found
 from graphprof.capture.torchstate import loaded_torch
-from graphprof.core.recording import Node, maker
+from graphprof.core.recording import Node
 
 _SETTING_NAMES = """in_features out_features in_channels out_channels kernel_size stride padding dilation groups
     num_features normalized_shape num_groups num_embeddings embedding_dim embed_dim num_heads input_size
     hidden_size num_layers bidirectional output_size"""
 _is_setting = frozenset(_SETTING_NAMES.split()).__contains__
 _PLAIN = {int, bool, tuple, str}
-_node = maker(Node)
 
 
 def _first_weight(found: Found) -> Any:
@@ -53,7 +52,7 @@ def describe_nodes(nodes: Sequence[Found]) -> tuple[Node, ...]:
         if found.is_module:
             details = "" if found.compiled else _details(found.model.__dict__)
             mode = "train" if getattr(found.model, "training", False) else "eval"
-        described.append(_node((found.name, found.type, found.declares, device or "cpu", details, mode, found.opaque)))
+        described.append(Node(found.name, found.type, found.declares, device or "cpu", details, mode, found.opaque))
     return tuple(described)
 
 

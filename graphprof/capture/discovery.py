@@ -13,12 +13,8 @@ from graphprof.capture.kinds import Kind, class_attribute, is_method, state_of
 from graphprof.capture.search import Search
 from graphprof.capture.standins import Kept, Socket
 from graphprof.core.errors import unknown
-from graphprof.core.recording import maker
 
 MAX_NODES = 200_000
-
-
-_entry = maker(Entry)
 
 
 class Found:
@@ -193,7 +189,7 @@ class Discovery:
             if kind.is_module:
                 methods = self._enter_module(index, kind, state, methods)
             for method in methods:
-                self.entries.append(_entry((index, model, method, method, method == kind.adapter.relay)))
+                self.entries.append(Entry(index, model, method, method, method == kind.adapter.relay))
         self._by_id[id(model)] = index
         return index
 

@@ -74,8 +74,9 @@ class Ledger:
         timings = []
         for row, square, first, last in zip(sums, squares, edges, edges[1:], strict=False):
             own = tuple(counts[first:last])
-            durations = Durations._make((sum(own), row[SUM], int(square), *row[MIN:], tuple(listed[first:last]), own))
-            timings.append(Timing._make([*row[:SUM], durations if own else Durations()]))
+            durations = Durations(sum(own), row[SUM], int(square), row[MIN], row[MAX], tuple(listed[first:last]), own)
+            counted = dict(zip(Timing.__struct_fields__, row[:SUM], strict=False))
+            timings.append(Timing(**counted, durations=durations if own else Durations()))
         return timings, tuple(Spans(kept, depths).as_runs() if kept else ())
 
     def _grow(self) -> None:

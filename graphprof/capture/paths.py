@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing, maker
+from msgspec.structs import replace
+
+from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing
 
 FLAG_BITS = 4
 OTHER_SHAPES = "other shapes"
 _SPARE_PATHS = 10_000
 _PATHS_PER_NODE = 8
-_path = maker(Path)
 Key = tuple[int, int, str]  # parent, node, shapes
 
 
@@ -143,7 +144,7 @@ def used_paths(
     """The paths that have figures, renumbered. The table also holds those of runs that were reset or are in flight."""
     untimed, unmetered = Timing(), Metering()
     timings = timings + [untimed] * (len(keys) - len(timings))
-    paths = [_path((*key, timings[index], meterings.get(index, unmetered))) for index, key in enumerate(keys)]
+    paths = [Path(*key, timings[index], meterings.get(index, unmetered)) for index, key in enumerate(keys)]
     unused = {index for index in set(range(len(keys))).difference(meterings) if timings[index] == untimed}
     for run in timeline if unused else ():
         unused.difference_update(run.path)
@@ -154,5 +155,5 @@ def used_paths(
         return tuple(paths), timeline
     kept = [index for index in range(len(keys)) if index not in unused]
     moved = {old: new for new, old in enumerate([NO_PARENT, *kept], NO_PARENT)}
-    timeline = tuple(run._replace(path=tuple(map(moved.__getitem__, run.path))) for run in timeline)
-    return tuple(paths[index]._replace(parent=moved[keys[index][0]]) for index in kept), timeline
+    timeline = tuple(replace(run, path=tuple(map(moved.__getitem__, run.path))) for run in timeline)
+    return tuple(replace(paths[index], parent=moved[keys[index][0]]) for index in kept), timeline

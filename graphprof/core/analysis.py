@@ -7,14 +7,12 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import repeat
-from operator import attrgetter, mul
 from typing import Any, NamedTuple
 
 from graphprof.core.durations import Durations, pool
 from graphprof.core.errors import unknown
 from graphprof.core.graph import Dag, Edge, Holdings
-from graphprof.core.recording import NO_PARENT, Metering, OpCount, Path, Recording, Timing, columns, maker
+from graphprof.core.recording import NO_PARENT, Metering, OpCount, Recording, Timing
 
 
 class Cost(NamedTuple):
@@ -27,10 +25,6 @@ class Cost(NamedTuple):
     params: int = 0
 
 
-_cost = maker(Cost)
-_MACS, _OTHER_FLOPS = attrgetter("macs"), attrgetter("other_flops")
-
-
 def add_costs(costs: Iterable[Sequence[int]]) -> Cost:
     return Cost(*map(sum, zip(*costs, strict=True)))
 
@@ -40,25 +34,36 @@ class Analysis:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        parents, self.node_of, _, self.timings, self.meterings = columns(recording.paths, Path)
-        self.calls, _, self.total_ns, net_ns, critical_ns, *_ = columns(self.timings, Timing)
-        self.metered_calls, ops, *_ = columns(self.meterings, Metering)
+        parents = [path.parent for path in recording.paths]
+        self.node_of = [path.node for path in recording.paths]
+        self.timings = [path.timing for path in recording.paths]
+        self.meterings = [path.metering for path in recording.paths]
+        self.calls = [timing.calls for timing in self.timings]
+        self.total_ns = [timing.total_ns for timing in self.timings]
+        self.metered_calls = [metering.calls for metering in self.meterings]
         self.parent_of = (*parents, NO_PARENT)  # The last answers for NO_PARENT itself.
         self.timed = any(self.calls) or any(self.total_ns)
         self.metered = recording.metered_runs > 0
         self.weighed = recording.weights is not None
         self.opaque_nodes = {index for index, node in enumerate(recording.nodes) if node.opaque}
-        self.overlaps = net_ns != critical_ns
+        self.unweighed_nodes = {index for index, node in enumerate(recording.nodes) if node.opaque or node.replaced}
+        self.overlaps = any(timing.net_ns != timing.critical_ns for timing in self.timings)
         self.paths_of = _group(self.node_of, len(recording.nodes))
         *self.children, self.root_paths = _group(parents, len(parents) + 1)
         self.root_ns = sum(map(self.total_ns.__getitem__, self.root_paths))
 
         self.run_unit, self.scale = self._scales()
-        macs = list(map(mul, [sum(map(_MACS, own)) for own in ops], self.scale))
-        other = map(mul, [sum(map(_OTHER_FLOPS, own)) for own in ops], self.scale)
-        flops = list(map(self.flops, macs, other))
-        self.own = list(map(_cost, zip(net_ns, critical_ns, macs, flops, repeat(0))))
-        self.macs_below, self.flops_below = self.sum_below(macs), self.sum_below(flops)
+        self.own = [self._own_cost(index) for index in range(len(parents))]
+        self.macs_below = self.sum_below(cost.macs for cost in self.own)
+        self.flops_below = self.sum_below(cost.flops for cost in self.own)
+
+    def _own_cost(self, path: int) -> Cost:
+        macs = other_flops = 0
+        for op in self.meterings[path].ops:
+            macs += op.macs
+            other_flops += op.other_flops
+        timing, scale = self.timings[path], self.scale[path]
+        return Cost(timing.net_ns, timing.critical_ns, macs * scale, self.flops(macs, other_flops) * scale)
 
     def _scales(self) -> tuple[int, list[int]]:
         """A path's meters are per run of its own root. Counting in a fraction of a run keeps them whole."""
@@ -194,7 +199,8 @@ class Share:
         self.total_ns, self.macs, self.flops = total_ns, macs, flops
         opaque = bool(nodes) and analysis.opaque_nodes.issuperset(nodes)
         self.timed = analysis.timed and bool(nodes)
-        self.weighed = analysis.weighed and bool(nodes) and not (opaque and not self.size("params"))
+        unweighed = analysis.unweighed_nodes.issuperset(nodes)
+        self.weighed = analysis.weighed and bool(nodes) and not (unweighed and not self.size("params"))
         # Calls that were timed but never metered have an unknown cost; a node that never ran has none.
         self.metered = (
             analysis.metered and bool(self.metered_calls or not self.calls) and not (opaque and not self.flops)

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable
-from itertools import accumulate, chain
-from typing import NamedTuple
+from itertools import accumulate
+
+from graphprof.core.record import BigInt, Int, Record
 
 # Bucket i > 0 holds GROWTH**(i - 1) <= ns < GROWTH**i, and bucket 0 holds 0 ns.
 GROWTH = 1.01
 BUCKETS = 1 << 13
 
 
-class Durations(NamedTuple):
-    samples: int = 0
-    sum_ns: int = 0
-    squares: int = 0
-    min_ns: int = 0
-    max_ns: int = 0
-    buckets: tuple[int, ...] = ()
-    counts: tuple[int, ...] = ()
+class Durations(Record, frozen=True):
+    samples: Int = 0
+    sum_ns: Int = 0
+    squares: BigInt = 0
+    min_ns: Int = 0
+    max_ns: Int = 0
+    buckets: tuple[Int, ...] = ()
+    counts: tuple[Int, ...] = ()
 
     @property
     def mean_ns(self) -> float | None:
@@ -65,9 +67,17 @@ def pool(parts: Iterable[Durations]) -> Durations:
     filled = [part for part in parts if part.samples]
     if len(filled) < 2:
         return filled[0] if filled else Durations()
-    samples, sums, squares, lows, highs, all_buckets, all_counts = zip(*filled, strict=True)
-    histogram = dict.fromkeys(sorted(set(chain(*all_buckets))), 0)
-    for bucket, count in zip(chain(*all_buckets), chain(*all_counts), strict=True):
-        histogram[bucket] += count
-    buckets, counts = tuple(histogram), tuple(histogram.values())
-    return Durations(sum(samples), sum(sums), sum(squares), min(lows), max(highs), buckets, counts)
+    histogram: Counter[int] = Counter()
+    for part in filled:
+        for bucket, count in zip(part.buckets, part.counts, strict=True):
+            histogram[bucket] += count
+    buckets = sorted(histogram)
+    return Durations(
+        samples=sum(part.samples for part in filled),
+        sum_ns=sum(part.sum_ns for part in filled),
+        squares=sum(part.squares for part in filled),
+        min_ns=min(part.min_ns for part in filled),
+        max_ns=max(part.max_ns for part in filled),
+        buckets=tuple(buckets),
+        counts=tuple(histogram[bucket] for bucket in buckets),
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from msgspec.structs import replace
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.graph import reach
@@ -28,21 +28,22 @@ def focus(analysis: Analysis, root: int) -> Recording:
     divisors: dict[int, int] = {}
     old_roots = _old_roots(analysis)
     for index in inside:
-        parent, node, shapes, timing, metering = recording.paths[index]
-        timing = timing._replace(critical_ns=critical[index])
-        metering = renumber_ops(metering, moved)._replace(under=old_roots[index] if index in tops else "")
-        parent = NO_PARENT if index in tops else placed[parent]
-        placed[index] = tree.add(Path(parent, moved[node], shapes, timing, metering))
+        path, is_top = recording.paths[index], index in tops
+        timing = replace(path.timing, critical_ns=critical[index], overhead_ns=0 if is_top else path.timing.overhead_ns)
+        metering = replace(renumber_ops(path.metering, moved), under=old_roots[index] if is_top else "")
+        parent = NO_PARENT if is_top else placed[path.parent]
+        placed[index] = tree.add(Path(parent, moved[path.node], path.shapes, timing, metering))
         divisors[placed[index]] = analysis.run_unit // analysis.scale[index] if index in tops else 0
-    paths = [p._replace(metering=p.metering._replace(runs=divisors[at])) for at, p in enumerate(tree.paths())]
+    paths = [replace(p, metering=replace(p.metering, runs=divisors[at])) for at, p in enumerate(tree.paths())]
 
     weights = []
     for weight in recording.weights or ():
         if kept := [(name, moved[at]) for name, at in zip(weight.names, weight.nodes, strict=True) if at in moved]:
             names, nodes = zip(*kept, strict=True)
-            weights.append(weight._replace(names=names, nodes=nodes))
-    return recording._replace(
-        nodes=tuple(recording.nodes[old]._replace(declares=tuple(moved[c] for c in held[old])) for old in moved),
+            weights.append(replace(weight, names=names, nodes=nodes))
+    return replace(
+        recording,
+        nodes=tuple(replace(recording.nodes[old], declares=tuple(moved[c] for c in held[old])) for old in moved),
         roots=(0,),
         paths=tuple(paths),
         weights=tuple(weights) if analysis.weighed else None,
@@ -58,10 +59,11 @@ def _old_roots(analysis: Analysis) -> list[str]:
     """For each path, the root whose runs it is counted by. A lone root needs no name."""
     recording, names = analysis.recording, list[str]()
     several = len({*recording.roots, *(analysis.node_of[index] for index in analysis.root_paths)}) > 1
-    for parent, node, _, _, metering in recording.paths:
-        names.append(
-            names[parent] if parent != NO_PARENT else metering.under or (recording.nodes[node].name if several else "")
-        )
+    for path in recording.paths:
+        if path.parent != NO_PARENT:
+            names.append(names[path.parent])
+        else:
+            names.append(path.metering.under or (recording.nodes[path.node].name if several else ""))
     return names
 
 
@@ -85,16 +87,27 @@ def _critical_ns(analysis: Analysis, tops: set[int], inside: list[int]) -> dict[
 
 def _split(run: Run, tops: set[int], placed: dict[int, int]) -> list[Run]:
     """One run for each call of the new root."""
-    parts: list[list[tuple[Any, ...]]] = []
-    position: dict[int, tuple[int, int]] = {}
-    for span, (path, parent, *rest) in enumerate(zip(*run[3:], strict=True)):
+    parts: list[dict[int, int]] = []  # The spans of each new run, with their new positions.
+    part_of: dict[int, dict[int, int]] = {}
+    for span, (path, parent) in enumerate(zip(run.path, run.parent, strict=True)):
         if path in tops:
-            part, parent = len(parts), NO_PARENT
-            parts.append([])
-        elif parent in position and path in placed:
-            part, parent = position[parent]
+            parts.append({})
+            part_of[span] = parts[-1]
+        elif parent in part_of and path in placed:
+            part_of[span] = part_of[parent]
         else:
             continue
-        position[span] = part, len(parts[part])
-        parts[part].append((placed[path], parent, *rest))
-    return [Run(run.started_ns, run.process, run.tracks, *zip(*part, strict=True)) for part in parts]
+        part_of[span][span] = len(part_of[span])
+    return [
+        replace(
+            run,
+            path=tuple(placed[run.path[span]] for span in spans),
+            parent=tuple(spans.get(run.parent[span], NO_PARENT) for span in spans),
+            start_ns=tuple(run.start_ns[span] for span in spans),
+            end_ns=tuple(run.end_ns[span] for span in spans),
+            net_ns=tuple(run.net_ns[span] for span in spans),
+            track=tuple(run.track[span] for span in spans),
+            failed=tuple(run.failed[span] for span in spans),
+        )
+        for spans in parts
+    ]

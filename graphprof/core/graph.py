@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain
-from operator import itemgetter, mul, not_
 
-from graphprof.core.recording import NO_PARENT, Recording, Weight, columns
+from graphprof.core.recording import NO_PARENT, Recording
 
 Edge = tuple[int, int]
 
@@ -111,17 +110,17 @@ class Holdings:
     """
 
     def __init__(self, recording: Recording, dag: Dag) -> None:
-        _, holders, kinds, _, elements, sizes, pruned, _ = columns(recording.weights or (), Weight)
-        is_parameter = list(map("buffer".__ne__, kinds))
+        weights = recording.weights or ()
+        holders = [weight.nodes for weight in weights]
         self.amounts = {
-            "params": list(map(mul, elements, is_parameter)),
-            "trainable": list(map(mul, elements, map("trainable".__eq__, kinds))),
-            "pruned": list(map(mul, pruned, is_parameter)),
-            "param_bytes": list(map(mul, sizes, is_parameter)),
-            "buffer_bytes": list(map(mul, sizes, map(not_, is_parameter))),
+            "params": [w.elements if w.kind != "buffer" else 0 for w in weights],
+            "trainable": [w.elements if w.kind == "trainable" else 0 for w in weights],
+            "pruned": [w.pruned if w.kind != "buffer" else 0 for w in weights],
+            "param_bytes": [w.bytes if w.kind != "buffer" else 0 for w in weights],
+            "buffer_bytes": [w.bytes if w.kind == "buffer" else 0 for w in weights],
         }
         self._dag, self._sums = dag, dict[str, list[int]]()
-        self._units = list(map(itemgetter(0), holders))  # A weight's node or, if it is tied, a unit of its own.
+        self._units = [nodes[0] for nodes in holders]  # A weight's node or, if it is tied, a unit of its own.
         self.owned_params = _add_up(self.amounts["params"], self._units, len(dag.parents))
         self._above = [parents[0] if len(parents) == 1 else NO_PARENT for parents in dag.parents]
         self._shared: dict[int, set[int]] = {}

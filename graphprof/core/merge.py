@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from graphprof.core.durations import pool
 from graphprof.core.recording import NO_PARENT, Metering, Node, OpCount, Path, Recording, Timing, Values, Weight
 
@@ -12,8 +14,10 @@ _KEPT_SPANS = 500_000
 
 
 def add_timings(timings: Sequence[Timing]) -> Timing:
-    *columns, durations = zip(*timings, strict=True)
-    return Timing._make([*map(sum, columns), pool(durations)])
+    """The durations are pooled, and every other field is a plain sum."""
+    amounts = (field for field in Timing.__struct_fields__ if field != "durations")
+    sums = {field: sum(getattr(timing, field) for timing in timings) for field in amounts}
+    return Timing(**sums, durations=pool(timing.durations for timing in timings))
 
 
 def add_values(parts: Iterable[Values | None]) -> Values | None:
@@ -22,7 +26,8 @@ def add_values(parts: Iterable[Values | None]) -> Values | None:
         return given[0] if given else None
     states = {part.state for part in given}
     state = states.pop() if len(states) == 1 else "partial"
-    elements, zeros, nans, infs = (sum(column) for column in list(zip(*given, strict=True))[1:5])
+    elements, zeros = sum(part.elements for part in given), sum(part.zeros for part in given)
+    nans, infs = sum(part.nans for part in given), sum(part.infs for part in given)
     finite = [
         (p.elements - p.nans - p.infs, p.mean, p.variance or 0.0, p.min or 0.0, p.max or 0.0)
         for p in given
@@ -45,11 +50,15 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
         for op in metering.ops:
             key = op.name, op.output_shape, op.known
             if seen := ops.get(key):
-                op = seen._replace(
-                    calls=seen.calls + op.calls, macs=seen.macs + op.macs, other_flops=seen.other_flops + op.other_flops
+                op = replace(
+                    seen,
+                    calls=seen.calls + op.calls,
+                    macs=seen.macs + op.macs,
+                    other_flops=seen.other_flops + op.other_flops,
                 )
             ops[key] = op
-    return filled[0]._replace(
+    return replace(
+        filled[0],
         calls=sum(metering.calls for metering in filled),
         runs=sum(metering.runs for metering in filled),
         ops=tuple(ops.values()),
@@ -60,8 +69,8 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
 
 
 def renumber_ops(metering: Metering, nodes: dict[int, int]) -> Metering:
-    ops = tuple(op._replace(after=nodes.get(op.after, NO_PARENT)) for op in metering.ops)
-    return metering._replace(ops=ops) if ops else metering
+    ops = tuple(replace(op, after=nodes.get(op.after, NO_PARENT)) for op in metering.ops)
+    return replace(metering, ops=ops) if ops else metering
 
 
 class PathTree:
@@ -80,7 +89,8 @@ class PathTree:
 
     def paths(self) -> tuple[Path, ...]:
         return tuple(
-            parts[0]._replace(
+            replace(
+                parts[0],
                 timing=add_timings([part.timing for part in parts]),
                 metering=add_meterings([part.metering for part in parts]),
             )
@@ -109,18 +119,19 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         for old, node in enumerate(recording.nodes):
             declares = tuple(moved[child] for child in node.declares)
             if moved[old] == len(nodes):
-                nodes.append(node._replace(declares=declares))
+                nodes.append(replace(node, declares=declares))
             else:
                 nodes[moved[old]] = _merge_node(nodes[moved[old]], node, declares)
         roots.update(dict.fromkeys(moved[root] for root in recording.roots))
         for weight in recording.weights or ():
-            weight = weight._replace(nodes=tuple(moved[node] for node in weight.nodes))
+            weight = replace(weight, nodes=tuple(moved[node] for node in weight.nodes))
             weights[weight.names[0]] = _merge_weight(weights.get(weight.names[0], weight), weight)
         placed: list[int] = []
-        for parent, node_index, shapes, timing, metering in recording.paths:
-            parent = NO_PARENT if parent == NO_PARENT else placed[parent]
-            placed.append(tree.add(Path(parent, moved[node_index], shapes, timing, renumber_ops(metering, moved))))
-        runs += [run._replace(path=tuple(placed[path] for path in run.path)) for run in recording.timeline]
+        for path in recording.paths:
+            parent = NO_PARENT if path.parent == NO_PARENT else placed[path.parent]
+            metering = renumber_ops(path.metering, moved)
+            placed.append(tree.add(replace(path, parent=parent, node=moved[path.node], metering=metering)))
+        runs += [replace(run, path=tuple(placed[path] for path in run.path)) for run in recording.timeline]
 
     runs.sort()
     spans = sum(len(run.path) for run in runs)
@@ -148,7 +159,6 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         made_up_input=any(recording.made_up_input for recording in recordings),
         optimizer_bytes=largest("optimizer_bytes"),
         allocator_peak_bytes=largest("allocator_peak_bytes"),
-        overhead_ns=largest("overhead_ns"),
         configuration=tuple((key, " / ".join(sorted(values))) for key, values in settings.items()),
     )
 
@@ -157,13 +167,15 @@ def _merge_node(kept: Node, other: Node, declares: tuple[int, ...]) -> Node:
     if kept.type != other.type:
         raise ValueError(f"cannot merge different models: {kept.name!r} is a {kept.type} and a {other.type}")
     known = set(kept.declares)
-    return kept._replace(
+    return replace(
+        kept,
         declares=kept.declares + tuple(child for child in declares if child not in known),
         device=kept.device if kept.device == other.device else "various",
+        replaced=kept.replaced or other.replaced,
     )
 
 
 def _merge_weight(kept: Weight, other: Weight) -> Weight:
     if kept.shape != other.shape:
         raise ValueError(f"cannot merge different models: {kept.names[0]!r} is {kept.shape} and {other.shape}")
-    return kept._replace(used=kept.used or other.used)
+    return replace(kept, used=kept.used or other.used)

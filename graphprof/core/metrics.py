@@ -56,7 +56,7 @@ def _flop_rate(s: Share) -> float | None:
     """Each timed call is taken to do the work of the metered calls on its path."""
     flops = 0.0
     for index in s.top:
-        _, _, _, timing, metering = s.analysis.recording.paths[index]
+        timing, metering = s.analysis.timings[index], s.analysis.meterings[index]
         if timing.calls and not metering.calls:
             return None
         flops += s.analysis.flops_below[index] * timing.calls / (s.analysis.scale[index] * (metering.calls or 1))

@@ -2,135 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
-
 from graphprof.core.durations import Durations
+from graphprof.core.record import BigInt, Finite, Int, Record
 
 NO_PARENT = -1
-Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
-def maker(record: type[Record]) -> Callable[[Iterable[Any]], Record]:
-    """Builds a named tuple from all its fields without entering Python, for those made once per node or op."""
-    return partial(tuple.__new__, record)
-
-
-def columns(records: Sequence[Record], record: type[Record]) -> list[tuple[Any, ...]]:
-    """The records field by field, also when there are none."""
-    return list(zip(*records, strict=True)) or [()] * len(record._fields)  # type: ignore[attr-defined]
-
-
-class Node(NamedTuple):
+class Node(Record, frozen=True, order=True):
     """One model object, stage or section."""
 
     name: str
     type: str
-    declares: tuple[int, ...] = ()
+    declares: tuple[Int, ...] = ()
     device: str = "cpu"
     details: str = ""
     mode: str = ""
     opaque: bool = False  # It computes outside torch, where the meters cannot see.
+    replaced: bool = False  # Its model was replaced while attached, so its weights are no longer counted.
 
 
-class Weight(NamedTuple):
+class Weight(Record, frozen=True):
     """One distinct parameter or buffer. The first name and node are its owner's."""
 
     names: tuple[str, ...]
-    nodes: tuple[int, ...]
+    nodes: tuple[Int, ...]
     kind: str  # trainable, frozen or buffer
     shape: str
-    elements: int
-    bytes: int
-    pruned: int = 0
+    elements: Int
+    bytes: Int
+    pruned: Int = 0
     used: bool = True
 
 
-class Timing(NamedTuple):
-    calls: int = 0
-    errors: int = 0
-    total_ns: int = 0
-    net_ns: int = 0
-    critical_ns: int = 0  # Own time that the root waited for.
-    waited_ns: int = 0  # Total time that the direct caller waited for.
-    streams: int = 0
-    first_item_ns: int = 0
+class Timing(Record, frozen=True):
+    calls: Int = 0
+    errors: Int = 0
+    total_ns: Int = 0
+    net_ns: Int = 0
+    critical_ns: Int = 0  # Own time that the root waited for.
+    waited_ns: Int = 0  # Total time that the direct caller waited for.
+    streams: Int = 0
+    first_item_ns: Int = 0
+    overhead_ns: Int = 0  # The estimated cost of recording these calls. It sits in the callers' times, so 0 at a root.
     durations: Durations = Durations()
 
 
-class OpCount(NamedTuple):
+class OpCount(Record, frozen=True):
     """The executions of one op with one output shape, summed over the metered runs."""
 
     name: str
     output_shape: str
-    calls: int
-    macs: int
-    other_flops: int
+    calls: Int
+    macs: BigInt
+    other_flops: BigInt
     known: bool = True
-    after: int = NO_PARENT  # The node last called before the op first ran, which places it among the rows.
+    after: Int = NO_PARENT  # The node last called before the op first ran, which places it among the rows.
 
 
-class Values(NamedTuple):
+class Values(Record, frozen=True):
     """Statistics of scanned outputs. `mean` to `max` cover the finite elements."""
 
     state: str
-    elements: int = 0
-    zeros: int = 0
-    nans: int = 0
-    infs: int = 0
-    mean: float | None = None
-    variance: float | None = None
-    min: float | None = None
-    max: float | None = None
+    elements: Int = 0
+    zeros: Int = 0
+    nans: Int = 0
+    infs: Int = 0
+    mean: Finite | None = None
+    variance: Finite | None = None
+    min: Finite | None = None
+    max: Finite | None = None
 
 
-class Metering(NamedTuple):
-    calls: int = 0
+class Metering(Record, frozen=True):
+    calls: Int = 0
     ops: tuple[OpCount, ...] = ()
-    output_bytes: int = 0
-    peak_bytes: int = 0
+    output_bytes: Int = 0
+    peak_bytes: Int = 0
     input_shape: str = ""
     output_shape: str = ""
     values: Values | None = None
-    runs: int = 0  # At a root that `focus` made: the metered runs of the root that it was under.
+    runs: Int = 0  # At a root that `focus` made: the metered runs of the root that it was under.
     under: str = ""  # That root's name, if there were several.
 
 
-class Path(NamedTuple):
+class Path(Record, frozen=True):
     """The calls of one node under one chain of callers. A parent comes before its children."""
 
-    parent: int
-    node: int
+    parent: Int
+    node: Int
     shapes: str = ""
     timing: Timing = Timing()
     metering: Metering = Metering()
 
 
-class Track(NamedTuple):
+class Track(Record, frozen=True, order=True):
     """A thread, a task, or one job in a thread pool. A run numbers its pools from 1."""
 
     name: str
-    pool: int = 0
-    workers: int = 0
-    queued_ns: int = 0
+    pool: Int = 0
+    workers: Int = 0
+    queued_ns: Int = 0
 
 
-class Run(NamedTuple):
+class Run(Record, frozen=True, order=True):
     """One kept root call as columns with an entry per span. Parents precede children.
 
     The root is first. A generator has a span for each step, so as a root it has several.
     """
 
-    started_ns: int  # Since the Unix epoch; the spans count from here.
-    process: int
+    started_ns: Int  # Since the Unix epoch; the spans count from here.
+    process: Int
     tracks: tuple[Track, ...]
-    path: tuple[int, ...]
-    parent: tuple[int, ...]
-    start_ns: tuple[int, ...]
-    end_ns: tuple[int, ...]
-    net_ns: tuple[int, ...]
-    track: tuple[int, ...]
+    path: tuple[Int, ...]
+    parent: tuple[Int, ...]
+    start_ns: tuple[Int, ...]
+    end_ns: tuple[Int, ...]
+    net_ns: tuple[Int, ...]
+    track: tuple[Int, ...]
     failed: tuple[bool, ...]
 
     @property
@@ -142,20 +130,19 @@ class Run(NamedTuple):
         return sum(self.end_ns[span] - self.start_ns[span] for span in self.roots)
 
 
-class Recording(NamedTuple):
+class Recording(Record, frozen=True):
     nodes: tuple[Node, ...]
-    roots: tuple[int, ...]
+    roots: tuple[Int, ...]
     paths: tuple[Path, ...] = ()
-    runs: int = 0
-    metered_runs: int = 0
+    runs: Int = 0
+    metered_runs: Int = 0
     weights: tuple[Weight, ...] | None = None
     timeline: tuple[Run, ...] = ()
-    flops_per_mac: int = 2
+    flops_per_mac: Int = 2
     outside_ops: tuple[str, ...] = ()  # Ops on the model's parameters that ran in no call.
     attention: bool = False
     made_up_input: bool = False
-    optimizer_bytes: int | None = None
-    allocator_peak_bytes: int | None = None
-    overhead_ns: int | None = None  # What recording one call cost on the machine.
+    optimizer_bytes: Int | None = None
+    allocator_peak_bytes: Int | None = None
     configuration: tuple[tuple[str, str], ...] = ()
-    rank_ns: tuple[tuple[int, ...], ...] = ()  # For each rank, each node's total time.
+    rank_ns: tuple[tuple[Int, ...], ...] = ()  # For each rank, each node's total time.

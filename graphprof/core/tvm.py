@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.recording import NO_PARENT, Node, Path, Recording, Timing
@@ -52,7 +52,7 @@ def to_tvm(analysis: Analysis, totals: Totals) -> dict[str, Any]:
     return {"calls": calls, "device_metrics": devices, "configuration": settings}
 
 
-def is_tvm(document: Any) -> bool:
+def is_tvm(document: object) -> TypeGuard[dict[str, Any]]:
     return isinstance(document, dict) and "calls" in document and "device_metrics" in document
 
 

@@ -15,7 +15,6 @@ from graphprof.capture.discovery import Found
 from graphprof.capture.lanes import Frame
 from graphprof.capture.recorder import Recorder, sessions
 from graphprof.capture.shapes import arrays_in, describe_array
-from graphprof.core.collector import seldom_collected
 from graphprof.core.merge import add_meterings
 from graphprof.core.recording import Metering, Weight
 from graphprof.meters.dispatch import Op, unwatched, watch_ops
@@ -192,7 +191,6 @@ class Meter:
                 token.var.reset(token)
             self.weigh()
 
-    @seldom_collected
     def commit(self, run: MeteredRun) -> None:
         """A run that raised is left out, since part of a run would lower every per-run figure."""
         with self.recorder.lock:
@@ -200,7 +198,6 @@ class Meter:
                 before, frozen = self.meterings.get(path), tally.take()
                 self.meterings[path] = add_meterings([before, frozen]) if before else frozen
 
-    @seldom_collected
     def weigh(self) -> None:
         while self.late:
             self.commit(self.late.pop())

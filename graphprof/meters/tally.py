@@ -12,7 +12,7 @@ from graphprof.capture.paths import Place
 from graphprof.capture.pieces import FramedPiece
 from graphprof.capture.shapes import arrays_in, describe, describe_arguments, shape_text
 from graphprof.core.merge import add_values
-from graphprof.core.recording import NO_PARENT, Metering, OpCount, Values, maker
+from graphprof.core.recording import NO_PARENT, Metering, OpCount, Values
 from graphprof.meters.dispatch import unwatched
 from graphprof.meters.memory import LiveBytes
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from graphprof.meters.meter import Session
 
 Tensor, _STRIDED = torch.Tensor, torch.strided
-_op_count = maker(OpCount)
 
 
 class Tally:
@@ -37,7 +36,7 @@ class Tally:
 
     def take(self) -> Metering:
         """What has been counted since this was last asked."""
-        ops = tuple(map(_op_count, self.ops.values()))
+        ops = tuple([OpCount(*fields) for fields in self.ops.values()])
         taken = self.calls, ops, self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape, self.values
         self.calls, self.output_bytes, self.ops, self.values = 0, 0, {}, None
         return Metering(*taken)

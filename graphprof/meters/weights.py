@@ -7,13 +7,12 @@ from itertools import chain
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from graphprof.capture.discovery import Found
 from graphprof.capture.shapes import arrays_in, describe_array
-from graphprof.core.recording import Weight, maker
+from graphprof.core.recording import Weight
 from graphprof.meters.memory import PLAIN, parts_of
-
-_weight = maker(Weight)
 
 
 def tensor_bytes(tensor: Any) -> int:
@@ -88,7 +87,7 @@ class _Census:
         for name, tensor in named:
             if (key := id(tensor)) in weights:
                 known = weights[key]
-                weights[key] = known._replace(names=(*known.names, prefix + name), nodes=(*known.nodes, node))
+                weights[key] = replace(known, names=(*known.names, prefix + name), nodes=(*known.nodes, node))
             elif type(tensor) in PLAIN or not (tensor is None or torch.nn.parameter.is_lazy(tensor)):
                 used = kind != "frozen" and self._usage.get(key, True)
                 # Ops see what holds a packed weight, and what a tensor subclass wraps.
@@ -96,13 +95,13 @@ class _Census:
                     used = node in self._ran
                 own_kind = kind or ("trainable" if tensor.requires_grad else "frozen")
                 shape, size = describe_array(tensor), tensor_bytes(tensor)
-                weights[key] = _weight(((prefix + name,), (node,), own_kind, shape, tensor.numel(), size, 0, used))
+                weights[key] = Weight((prefix + name,), (node,), own_kind, shape, tensor.numel(), size, 0, used)
 
     def _note_pruning(self, parameter: Any, mask: Any) -> None:
         """A tied weight is pruned as its owner has it."""
         weight = self.weights.get(id(parameter))
         if weight and len(weight.names) == 1 and mask is not None and not mask.is_meta:
-            self.weights[id(parameter)] = weight._replace(pruned=int((mask == 0).sum()))
+            self.weights[id(parameter)] = replace(weight, pruned=int((mask == 0).sum()))
 
 
 def census(

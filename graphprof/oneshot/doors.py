@@ -12,12 +12,12 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from graphprof.capture.adapters import names_of
 from graphprof.capture.describe import first_weights
 from graphprof.capture.discovery import Found
 from graphprof.capture.shapes import describe_arguments
-from graphprof.core.collector import seldom_collected
 from graphprof.core.errors import check_choice, check_count
 from graphprof.oneshot.inputs import Copier, guess_shape, make_up
 from graphprof.oneshot.state import preserved
@@ -33,7 +33,6 @@ _STEADY_ERROR = 0.01
 Run = Callable[[], None]
 
 
-@seldom_collected
 def summary(
     model: Any,
     args: Any = (),
@@ -224,4 +223,4 @@ def _measure(
                 with profiler._metering():
                     run()
             recording = profiler.report()._recording  # While the modules are in the mode that they ran in.
-    return Report(recording._replace(made_up_input=bool(made_up)))
+    return Report(replace(recording, made_up_input=bool(made_up)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from graphprof.core.analysis import Analysis
+from graphprof.core.recording import NO_PARENT
 from graphprof.core.totals import Totals
 from graphprof.views.units import human, raw
 
@@ -62,11 +63,10 @@ def _latency(analysis: Analysis, totals: Totals) -> Iterator[str]:
         yield f"Throughput: {human(totals.throughput, 'number')} runs/s, one at a time{rate}"
     if len(totals.device_s) > 1:
         yield "Devices: " + ", ".join(f"{device} {human(s, 's')}" for device, s in totals.device_s.items())
-    recording = analysis.recording
-    overhead_ns = (recording.overhead_ns or 0) * (sum(analysis.calls) - totals.runs)
+    overhead_ns = sum(path.timing.overhead_ns for path in analysis.recording.paths if path.parent != NO_PARENT)
     if overhead_ns > _NOTABLE_OVERHEAD * analysis.root_ns > 0:
         share = min(100 * overhead_ns / analysis.root_ns, 100)
-        yield f"Overhead: recording is about {share:.0f}% of these times ({recording.overhead_ns} ns a call)"
+        yield f"Overhead: recording is at least {share:.0f}% of these times; Profiler(layers=...) records less"
 
 
 def overview(analysis: Analysis, totals: Totals) -> list[str]:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict
+
 from graphprof.core.analysis import Analysis, add_costs
 from graphprof.core.merge import add_values
 from graphprof.core.metrics import METRICS
@@ -171,7 +173,7 @@ def values(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
                 "state": found.state,
             }
             if found.elements:
-                record.update(found._asdict(), sd=None if found.variance is None else math.sqrt(found.variance))
+                record.update(asdict(found), sd=None if found.variance is None else math.sqrt(found.variance))
                 record["not_finite"] = found.nans + found.infs
             records.append(record)
     _need(bool(records), "values", "pass values=True, and meter a run")

@@ -48,7 +48,7 @@ def make_picture(analysis: Analysis, request: Request) -> Picture:
             if not child.paths:
                 edges[source, index_of[child]] = [0, 0, 0]
         for index in line.entry.paths:
-            parent, _, _, timing, metering = paths[index]
+            parent, timing, metering = paths[index].parent, paths[index].timing, paths[index].metering
             if parent != NO_PARENT and owners[parent] is not line.entry:
                 edge = edges.setdefault((index_of[owners[parent]], source), [0, 0, 0])
                 edge[0] += timing.calls if analysis.timed else metering.calls
