@@ -3,6 +3,7 @@
 import asyncio
 import cProfile
 import functools
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -136,6 +137,12 @@ class Kinds:
 
 
 def other_kinds():
+    """Each kind beside a pair of empty torch hooks, which take their turns too."""
+
+    def called(leaf):
+        for _ in range(100):
+            leaf.predict(0)
+
     async def awaited(leaf):
         for _ in range(100):
             await leaf.generate(0)
@@ -143,27 +150,36 @@ def other_kinds():
     async def gathered(leaf):
         await asyncio.gather(*(leaf.generate(0) for _ in range(100)))
 
+    bare, hooked = functools.partial(repeat, network(), 200), functools.partial(repeat, network(hooks), 200)
     with ExitStack() as stack:
         pool, loop = stack.enter_context(ThreadPoolExecutor(2)), asyncio.new_event_loop()
         stack.callback(loop.close)
         kinds = {
-            "method of a plain class": (lambda leaf: repeat(leaf.predict, 100), 101, 1000),
-            "root call": (lambda leaf: None, 1, 20_000),
-            "awaited coroutine": (lambda leaf: loop.run_until_complete(awaited(leaf)), 101, 200),
-            "gathered coroutine": (lambda leaf: loop.run_until_complete(gathered(leaf)), 101, 200),
-            "generator item": (lambda leaf: [list(leaf.stream(0)) for _ in range(5)], 106, 200),
-            "job in a thread pool": (lambda leaf: list(pool.map(leaf.predict, range(100))), 101, 100),
+            "torch layer": (network(), WIDTH + 1, 1000),
+            "method of a plain class": (Kinds(called), 101, 1000),
+            "root call": (Kinds(lambda leaf: None), 1, 50_000),
+            "awaited coroutine": (Kinds(lambda leaf: loop.run_until_complete(awaited(leaf))), 101, 500),
+            "gathered coroutine": (Kinds(lambda leaf: loop.run_until_complete(gathered(leaf))), 101, 500),
+            "stream item": (Kinds(lambda leaf: [list(leaf.stream(0)) for _ in range(5)]), 106, 500),
+            "job in a thread pool": (Kinds(lambda leaf: list(pool.map(leaf.predict, range(100)))), 101, 200),
         }
         rows = []
-        for name, (work, calls, runs) in kinds.items():
-            model = Kinds(work)
+        for name, (model, calls, runs) in kinds.items():
 
             def run(model=model, runs=runs):
-                repeat(model.predict, runs)
+                if isinstance(model, Kinds):
+                    for _ in range(runs):
+                        model.predict(0)
+                else:
+                    repeat(model, runs)
 
-            extras = added({"plain": run, "ours": functools.partial(under_graphprof, model, run)}, 5)[1]
-            rows.append((name, f"{extras['ours'] / calls / runs * 1e9:,.0f}"))
-    show(rows, ["kind of call", "ns added"])
+            ours, pairs = [], []
+            for _ in range(11):
+                pairs.append((seconds(hooked) - seconds(bare)) / 200 / (WIDTH + 1))
+                ours.append((seconds(functools.partial(under_graphprof, model, run)) - seconds(run)) / calls / runs)
+            ours, pair = statistics.median(ours), statistics.median(pairs)
+            rows.append((name, f"{ours * 1e9:,.0f}", f"{ours / pair:.2f}"))
+    show(rows, ["kind of call", "ns added", "pairs of empty hooks"])
 
 
 _TRAFFIC = """

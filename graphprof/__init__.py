@@ -18,7 +18,7 @@ _HOMES = {
     "Diagram": "table",
     "Column": "views.columns",
     "Style": "views.style",
-    "register_adapter": "capture.adapters",
+    "register_adapter": "discovery.adapters",
     "register_rule": "meters.rules",
     "OpCost": "meters.rules",
 }
@@ -42,7 +42,7 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from graphprof.capture.adapters import register_adapter
+    from graphprof.discovery.adapters import register_adapter
     from graphprof.distributed import gather
     from graphprof.meters.rules import OpCost, register_rule
     from graphprof.oneshot import profile, summary

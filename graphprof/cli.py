@@ -204,15 +204,12 @@ def profile(warmup: int | None, repeats: int | None, max_time: float | None, **o
 @_view_options
 def run(script: str, arguments: tuple[str, ...], meter: bool, **options: Any) -> int:
     """Profile the torch and modelkit models that a script calls. Options go before the script."""
+    if options["output"]:  # The script may change the working directory.
+        options["output"] = os.path.abspath(options["output"])
     output = _Output(**options)
     from graphprof.script import run_script
 
-    report, status = run_script(script, arguments, meter)
-    if report is not None:
-        output.write_report(report)
-    elif not status:
-        raise ValueError(f"{script} called no torch or modelkit model")
-    return status
+    return run_script(script, arguments, meter, output.write_report)
 
 
 @commands.command()

@@ -3,121 +3,162 @@
 from __future__ import annotations
 
 import functools
-import runpy
+import os
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Sequence
-from contextlib import nullcontext
-from importlib.util import find_spec
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-from graphprof.capture.disguise import disguise
-from graphprof.capture.kinds import Kind
-from graphprof.capture.patching import Undo, patch_every_instance
-from graphprof.capture.streams import Function
-from graphprof.profiler import Profiler
+from graphprof.attachment import Attachment
+from graphprof.discovery.kinds import Kind
+from graphprof.options import checked_options
+from graphprof.patching.disguise import disguise
+from graphprof.patching.process import Undo, lock, patch_everywhere, when_imported
 from graphprof.report import Report
+from graphprof.tracing.objects import Function
 
 
-class _Catcher:
-    """Puts a tripwire on the entry methods of each model class, as its first instance is made."""
+class _FirstCalls:
+    """Intercepts the entry methods of each model class, from when its first instance is made."""
 
-    def __init__(self, meter: bool) -> None:
-        self.profiler: Profiler | None = None
-        self._meter = meter
-        self._armed: set[object] = set()
-        self._inside_compiled: set[int] = set()
-        self._undo: list[Undo] = []
-        births: list[tuple[type, str]] = [(torch.nn.Module, "__init__"), (torch.nn.Module, "__setstate__")]
-        if find_spec("modelkit"):
-            from modelkit.core.model import AbstractModel
+    def __init__(self, variables: dict[str, object], meter: bool) -> None:
+        self._variables, self._meter = variables, meter
+        self._attachment = Attachment(checked_options(), on_class=True)
+        self._intercepted: set[object] = set()
+        self._inside_compiled: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._undo = ExitStack()
+        for name in ("__init__", "__setstate__"):
+            self._undo.callback(patch_everywhere(torch.nn.Module, name, self._constructor))
+        self._undo.callback(when_imported("modelkit.core.model", self._patch_modelkit))
 
-            births.append((AbstractModel, "__init__"))
-        self._undo += [patch_every_instance(cls, name, self._arming) for cls, name in births]
+    def report(self) -> Report | None:
+        """None if no model has been called."""
+        attachment = self._attachment
+        return Report(attachment.recording(*attachment.timed())) if attachment.catalog.roots else None
 
     def close(self) -> None:
-        if self.profiler is not None:
-            self.profiler.detach()
-        while self._undo:
-            self._undo.pop()()
+        self._attachment.detach()
+        self._undo.close()
 
-    def _arming(self, original: Function) -> Function:
+    def _patch_modelkit(self, module: ModuleType) -> Undo:
+        return patch_everywhere(module.AbstractModel, "__init__", self._constructor)
+
+    def _constructor(self, original: Function) -> Function:
         @functools.wraps(original)
-        def born(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling() and type(model) not in self._armed:
-                self._arm(type(model))
+        def construct(model: object, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and type(model) not in self._intercepted:
+                self._intercept(type(model))
             return original(model, *args, **kwargs)
 
-        return born
+        return construct
 
-    def _arm(self, cls: type) -> None:
-        self._armed.add(cls)
+    def _intercept(self, cls: type) -> None:
+        self._intercepted.add(cls)
         kind = Kind(cls)
         for name in kind.entries:
-            home = cls if kind.is_compiled else next(base for base in cls.__mro__ if name in vars(base))
-            if (home, name) not in self._armed and type(getattr(home, name, None)) is FunctionType:
-                self._armed.add((home, name))
-                self._undo.append(patch_every_instance(home, name, functools.partial(self._tripwire, name)))
+            home = next(base for base in cls.__mro__ if name in vars(base))
+            is_function = type(vars(home)[name]) is FunctionType
+            if kind.is_compiled:
+                home, is_function = cls, type(getattr(cls, name, None)) is FunctionType
+            if is_function and (home, name) not in self._intercepted:
+                self._intercepted.add((home, name))
+                self._undo.callback(patch_everywhere(home, name, functools.partial(self._entry, name)))
 
-    def _tripwire(self, name: str, original: Function) -> Function:
+    def _entry(self, name: str, original: Function) -> Function:
         compiling, is_new, first_call = torch.compiler.is_dynamo_compiling, self._is_new, self._first_call
 
-        def tripwire(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def entry(model: object, /, *args: Any, **kwargs: Any) -> Any:
             if compiling() or not is_new(model):
                 return original(model, *args, **kwargs)
             return first_call(model, name, args, kwargs)
 
-        return disguise(tripwire, original)
+        return disguise(entry, original)
 
-    def _is_new(self, model: Any) -> bool:
-        profiler = self.profiler
-        if profiler is not None and (
-            profiler._found.knows(model) or not profiler.attached or id(model) in self._inside_compiled
-        ):
+    def _is_new(self, model: object) -> bool:
+        attachment = self._attachment
+        if attachment.catalog.index_of(model) is not None or id(model) in self._inside_compiled:
             return False
-        # A loss or an activation is often made anew for each call, and each would become a node.
-        return not isinstance(model, torch.nn.Module) or bool(model._modules or model._parameters)
+        # A loss or an activation is often made anew for each call, and is no model in its own right.
+        is_model = not isinstance(model, torch.nn.Module) or bool(model._modules or model._parameters)
+        return is_model and attachment.tracer.active
 
-    def _first_call(self, model: Any, name: str, args: Any, kwargs: Any) -> Any:
-        variables = list(vars(sys.modules["__main__"]).items())
-        label = next((key for key, value in variables if value is model), None)
-        known = 0 if self.profiler is None else len(self.profiler._found.nodes)
-        if self.profiler is None:
-            self.profiler = Profiler(
-                {label or getattr(model, "configuration_key", None) or type(model).__name__: model}
-            )
-        else:
-            self.profiler._catch_up(model, label)
-        compiled = [node for node in self.profiler._found.nodes[known:] if node.compiled]
-        self._inside_compiled.update(id(module) for node in compiled for _, module in node.holds)
-        meters = self._meter and not self.profiler._recorder.running()
-        with self.profiler._metering() if meters else nullcontext():
+    def _first_call(self, model: object, name: str, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        attachment = self._attachment
+        label = next((key for key, value in list(self._variables.items()) if value is model), None)
+        with lock:
+            known = len(attachment.catalog.roots)
+            # A model that is made again and again, such as `features[:2]`, takes the row of the one before it.
+            attachment.add_root(model, label, _build(model))
+            has_new_row = len(attachment.catalog.roots) > known
+            for node in attachment.catalog.nodes:
+                if node.compiled:
+                    self._inside_compiled.update({id(module): module for _, module in node.modules()})
+        meters = self._meter and has_new_row and not attachment.tracer.timed_run()
+        with attachment.metering() if meters else nullcontext():
             return getattr(model, name)(*args, **kwargs)
 
 
-def run_script(path: str, arguments: Sequence[str], meter: bool) -> tuple[Report | None, int]:
-    """The report, if any model was called, and the script's exit status."""
+def _build(model: object) -> tuple[object, ...]:
+    if not isinstance(model, torch.nn.Module):
+        return ()
+    shapes = [p.shape for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
+    return (*shapes, *((name, type(module).__name__) for name, module in model.named_modules()))
+
+
+def _execute(path: str, main: ModuleType) -> int:
+    """Gives the exit status, once the script's threads have ended too."""
+    status = 0
+    try:
+        try:
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+        except SystemExit as stop:
+            status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+            if not isinstance(stop.code, int | None):
+                print(stop.code, file=sys.stderr)
+        except Exception as error:  # The script's own failure, shown as Python would show it.
+            traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+            status = 1
+        threading._shutdown()  # type: ignore[attr-defined]  # As Python does: it also ends idle pools.
+    except KeyboardInterrupt:  # The usual way to end a server.
+        return 130
+    return status
+
+
+def run_script(path: str, arguments: Sequence[str], meter: bool, write: Callable[[Report], None]) -> int:
+    """Run it, and `write` its report. Gives its exit status."""
     sys.argv = [path, *arguments]
     sys.path.insert(0, str(Path(path).resolve().parent))
-    catcher, status = _Catcher(meter), 0
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = os.path.abspath(path)
+    first_calls, process = _FirstCalls(vars(main), meter), os.getpid()
+
+    def write_and_terminate(number: int, frame: object) -> None:
+        try:
+            if os.getpid() == process and (report := first_calls.report()):
+                write(report)
+                sys.stdout.flush()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, write_and_terminate)
     try:
-        runpy.run_path(path, run_name="__main__")
-    except SystemExit as stop:
-        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-        if not isinstance(stop.code, int | None):
-            print(stop.code, file=sys.stderr)
-    except KeyboardInterrupt:  # The usual way to end a server.
-        status = 130
-    except Exception as error:  # The script's own failure, shown as Python would show it.
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != path:
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        status = 1
+        status = _execute(main.__file__, main)
     finally:
-        catcher.close()
-    return catcher.profiler.report() if catcher.profiler else None, status
+        first_calls.close()
+    if os.getpid() != process:  # The script has forked, and this is the child.
+        return status
+    if report := first_calls.report():
+        write(report)
+    elif not status:
+        raise ValueError(f"{path} called no torch or modelkit model")
+    return status

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from graphprof.discovery.adapters import ENTRIES
 
 import graphprof
-from graphprof.capture.adapters import ENTRIES
 from graphprof.core import durations, recording
 
 ROOT = Path(__file__).parents[1]

@@ -68,7 +68,7 @@ def test_a_patched_class_travels_by_value():
     model = Local()
     with graphprof.Profiler(model):
         data = cloudpickle.dumps(model)
-    assert b"graphprof.capture" not in data
+    assert b"graphprof.patching" not in data
     assert pickle.loads(data).predict() == 7
 
 

@@ -416,7 +416,7 @@ def test_a_scripts_callable_class_goes_to_other_processes_without_its_patch():
 
     model = Local()
     with graphprof.Profiler(model):
-        assert b"graphprof.capture" not in cloudpickle.dumps(model)
+        assert b"graphprof.patching" not in cloudpickle.dumps(model)
 
 
 def test_a_copy_that_joins_the_model_counts_once():

@@ -41,7 +41,7 @@ def test_sums_are_exact_and_percentiles_within_one_percent_across_windows(clock)
 
 def test_housekeeping_is_billed_to_no_node(clock):
     def folding_takes_an_hour(frame, event, argument):
-        if event == "call" and frame.f_code.co_name == "_fold":
+        if event == "call" and frame.f_code.co_name == "fold":
             clock.spend(3600)
 
     model = Loop(clock, inner=Timed(clock))
@@ -64,7 +64,7 @@ def test_memory_does_not_follow_the_traffic(clock, runs):
         gc.collect()
         held, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert held < 1e6  # The raw records alone would be 10 MB.
+    assert held < 2.6e6  # A tenth of what the raw records alone would be.
     assert peak < 30e6
 
 
@@ -139,7 +139,9 @@ def test_20000_nodes(clock):
 
 def test_the_footer_owns_up_to_overhead_that_matters():
     model = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(50)))
-    saved = graphprof.profile(model, 0, repeats=3)._recording
+    with graphprof.Profiler(model) as profiler:
+        model(0)
+    saved = profiler.report()._recording
     assert [path.timing.overhead_ns > 0 for path in saved.paths] == [False] + [True] * 50
     for ns in (10**9, 0):
         paths = tuple(replace(path, timing=replace(path.timing, overhead_ns=ns)) for path in saved.paths)

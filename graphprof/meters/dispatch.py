@@ -1,4 +1,4 @@
-"""See every op that torch executes on one thread. torch's private dispatch names live here alone."""
+"""See every op that torch executes on one thread. torch's private dispatch names live here and in `kernels`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
-from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphprof.meters import rules
+from graphprof.meters.kernels import composite_exceptions, has_kernel
+from graphprof.patching.process import Shared, Undo, when_imported
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -28,12 +30,6 @@ _ONCE_ONLY = ("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastXPU", "ADIn
 _KERNEL_KEYS = _key_set(" ".join(_ONCE_ONLY) + " Conjugate Negative ZeroTensor")
 # Reached through cdist and pinverse, which turn autocast off where a mode cannot see it.
 _FULL_PRECISION = ("_euclidean_dist", "linalg_pinv")
-_BACKENDS = [
-    kind + device
-    for kind in ("", "NestedTensor", "Quantized", "Sparse", "SparseCsr")
-    for device in ("CPU", "CUDA", "MPS", "XPU", "Meta")
-    if _C._parse_dispatch_key(kind + device) is not None
-]
 # Frequent kernels that call nothing which _KERNEL_KEYS would alter, so they skip restoring them.
 _SELF_CONTAINED = rules.names("""addmm mm bmm convolution cat _to_copy copy_ empty embedding mean _softmax
     native_batch_norm native_layer_norm max_pool2d_with_indices""")
@@ -75,24 +71,20 @@ class Op:
             self.operands = 1 if self.is_view else max(places, default=0)
             aliases = any(result.alias_info for result in func._schema.returns)
             self.allocates = fresh or not (self.is_view or aliases or not func._schema.returns)
-            if _C._dispatch_has_kernel(func.name()):
-                self._read_kernels(partial(_C._dispatch_has_kernel_for_dispatch_key, func.name()))
+            self._read_kernels()
         self.is_attention = rules.is_attention(self.name)
         self._find_rule()
 
     def __repr__(self) -> str:
         return f"Op({self.name})"
 
-    def _read_kernels(self, has: Callable[[str], bool]) -> None:
-        self._composite = has("CompositeImplicitAutograd")
-        if self._composite:
-            nested = has("CompositeImplicitAutogradNestedTensor")
-            own = [key for key in _BACKENDS if has(key) or (nested and key.startswith("Nested"))]
-            self._own_kernels = [_C._parse_dispatch_key(key) for key in own]
+    def _read_kernels(self) -> None:
+        if (exceptions := composite_exceptions(self._func)) is not None:
+            self._composite, self._own_kernels = True, list(map(_C._parse_dispatch_key, exceptions))
         elif self.is_view or self.name in _SELF_CONTAINED or torch.Tag.pointwise in self._func.tags:
             return
         # An op's own autocast or view kernel has run by now, and it turns its key off for what follows.
-        spent = [key for key in _ONCE_ONLY if has(key) or self.name in _FULL_PRECISION]
+        spent = [key for key in _ONCE_ONLY if has_kernel(self._func, key) or self.name in _FULL_PRECISION]
         self._restored = _KERNEL_KEYS - _key_set(" ".join(spent)) if spent else _KERNEL_KEYS
 
     def _find_rule(self) -> None:
@@ -201,7 +193,7 @@ class _ThreadStance:
         self.real = real
 
     def __getattr__(self, name: str) -> Any:
-        if name == "stance" and threading.get_ident() in _EAGER.threads:
+        if name == "stance" and threading.get_ident() in _watched_threads:
             # torch.cond and its kin compile their bodies to find the weights that need gradients.
             caller = sys._getframe(1)
             for _ in range(2):
@@ -211,79 +203,40 @@ class _ThreadStance:
         return getattr(self.real, name)
 
 
-class _EagerThreads:
-    """Keeps compiled code eager on some threads. Its fused kernels would hide their ops."""
-
-    MODULE = "torch._dynamo.eval_frame"
-
-    def __init__(self) -> None:
-        self.threads: list[int] = []
-        self.lock = threading.RLock()
-
-    @contextmanager
-    def including_this_one(self) -> Iterator[None]:
-        thread = threading.get_ident()
-        try:
-            self.threads.append(thread)
-            self.update()
-            yield
-        finally:
-            self.threads.remove(thread)
-            self.update()
-
-    def update(self) -> None:
-        with self.lock:
-            module: Any = sys.modules.get(self.MODULE)
-            stance = getattr(module, "_stance", None)
-            if isinstance(stance, _ThreadStance):
-                if not self.threads:
-                    module._stance = stance.real
-            elif stance is not None and self.threads:
-                module._stance = _ThreadStance(stance)
-            awaited = bool(self.threads) and module is None
-            if awaited != (self in sys.meta_path):
-                # A new list, since another thread may be importing through the old one.
-                others = [finder for finder in sys.meta_path if finder is not self]
-                sys.meta_path = [self, *others] if awaited else others
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        """Catch dynamo's first import, which a model that compiles lazily makes during the watch."""
-        spec = PathFinder.find_spec(name, path) if name == self.MODULE else None
-        if spec is not None:
-            loader: Any = spec.loader
-
-            def exec_module(module: Any) -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                self.update()
-
-            loader.exec_module = exec_module
-        return spec
+def _replace_stance(eval_frame: ModuleType) -> Undo:
+    state = vars(eval_frame)
+    ours = state["_stance"] = _ThreadStance(state["_stance"])
+    return lambda: state.update({"_stance": ours.real} if state["_stance"] is ours else {})
 
 
-_EAGER = _EagerThreads()
+# Fused kernels would hide their ops. A model that compiles lazily imports dynamo during the watch.
+_eager_when_watched = Shared(lambda: [when_imported("torch._dynamo.eval_frame", _replace_stance)])
+_watched_threads: list[int] = []
 _JIT = threading.local()
 
 
 @contextmanager
 def watch_ops(on_op: OnOp) -> Iterator[None]:
     """Call `on_op(op, args, kwargs, out)` after each leaf op that this thread executes."""
-    watcher = _Watcher(on_op)
-    with _EAGER.including_this_one():
-        # TorchScript fuses ops after a few runs. Its setting is kept for the thread's last watch to
-        # restore, since asyncio tasks on one thread may leave their watches in any order.
-        if _EAGER.threads.count(thread := threading.get_ident()) == 1:
-            _JIT.optimize = _C._get_graph_executor_optimize()
-            _C._set_graph_executor_optimize(False)
-        _push(watcher)
-        try:
-            yield
-        finally:
-            for mode in _take_modes():
-                if mode is not watcher:
-                    _push(mode)
-            if _EAGER.threads.count(thread) == 1:
-                _C._set_graph_executor_optimize(getattr(_JIT, "optimize", True))
+    watcher, thread = _Watcher(on_op), threading.get_ident()
+    # TorchScript fuses ops after a few runs. Its setting is kept for the thread's last watch to
+    # restore, since asyncio tasks on one thread may leave their watches in any order.
+    if thread not in _watched_threads:
+        _JIT.optimize = _C._get_graph_executor_optimize()
+        _C._set_graph_executor_optimize(False)
+    release = _eager_when_watched.use()
+    _watched_threads.append(thread)
+    _push(watcher)
+    try:
+        yield
+    finally:
+        for mode in _take_modes():
+            if mode is not watcher:
+                _push(mode)
+        _watched_threads.remove(thread)
+        release()
+        if thread not in _watched_threads:
+            _C._set_graph_executor_optimize(getattr(_JIT, "optimize", True))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import torch
 
 from graphprof.meters import elementwise, products
 from graphprof.meters.elementwise import Cost, Formula
+from graphprof.meters.kernels import never_reaches_a_rule
 
 Rule = Callable[[tuple[Any, ...], dict[str, Any], Any], Cost | None]
 
@@ -182,17 +183,9 @@ def _identify(op: Any) -> tuple[str, str | None]:
     overloads = [found] if single else [getattr(found, overload) for overload in found.overloads()]
     name = short_name(overloads[0]._schema.name)
     main = [overload for overload in overloads if overload._schema.overload_name != "out"] or overloads
-    if all(map(_decomposes, main)):
+    if all(map(never_reaches_a_rule, main)):
         raise ValueError(
             f"A rule for {name} would never be used: torch runs it as other ops, which are counted. "
             "Register rules for those, such as addmm for linear."
         )
     return name, found._schema.overload_name if single else None
-
-
-def _decomposes(overload: Any) -> bool:
-    has, key = overload.has_kernel_for_dispatch_key, torch.DispatchKey
-    try:
-        return has(key.CompositeImplicitAutograd) and not (has(key.CPU) or has(key.CUDA))
-    except RuntimeError:  # An overload that only TorchScript knows never reaches the dispatcher.
-        return True

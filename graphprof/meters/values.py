@@ -10,7 +10,6 @@ from graphprof.core.merge import add_values
 from graphprof.core.recording import Values
 from graphprof.meters.memory import has_storage
 
-DEFAULT_BUDGET = 100_000_000
 _CHUNK = 1 << 20  # The scan works in float64, so it takes a little at a time.
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
-from graphprof.capture.discovery import Found
-from graphprof.capture.shapes import arrays_in, describe_array
 from graphprof.core.recording import Weight
+from graphprof.discovery.nodes import Found, in_declared_order
 from graphprof.meters.memory import PLAIN, parts_of
+from graphprof.tracing.shapes import arrays_in, describe_array
 
 
 def tensor_bytes(tensor: Any) -> int:
@@ -48,19 +49,8 @@ def _packed(module: Any) -> Iterator[tuple[str, Any]]:
 
 def weight_ids(nodes: Sequence[Found]) -> set[int]:
     """The identities of the parameters."""
-    registered = chain.from_iterable([module._parameters.values() for found in nodes for _, module in found.holds])
-    return {*map(id, registered), *(id(tensor) for found in nodes for _, tensor in found.parameters)} - {id(None)}
-
-
-def _in_declared_order(nodes: Sequence[Found], starts: list[int]) -> Iterable[int]:
-    """Depth first, as torch lists parameters, so that a tied weight has the owner that torch gives it."""
-    order: dict[int, None] = {}
-    stack = starts[::-1]
-    while stack:
-        if (index := stack.pop()) not in order:
-            order[index] = None
-            stack += nodes[index].declares[::-1]
-    return order
+    registered = chain.from_iterable([module._parameters.values() for found in nodes for _, module in found.modules()])
+    return {*map(id, registered), *(id(tensor) for found in nodes for _, tensor in found.parameters())} - {id(None)}
 
 
 class _Census:
@@ -107,21 +97,27 @@ class _Census:
 def census(
     nodes: Sequence[Found],
     starts: list[int],
-    strays: list[tuple[int, Any]],
+    strays: list[tuple[int, Tensor]],
     usage: dict[int, bool],
     ran: Container[int],
+    earlier: Iterable[Weight],
 ) -> tuple[Weight, ...]:
-    """The weights below `starts`, and the `strays` that nodes used without holding them."""
-    taken = _Census(usage, ran)
-    for index in _in_declared_order(nodes, starts):
+    """The weights below `starts`, and the `strays` that nodes used without holding them.
+
+    They come in torch's order, so that a tied weight has the owner that torch gives it. A model that has been
+    deleted, and not replaced, keeps its `earlier` ones.
+    """
+    taken, order = _Census(usage, ran), in_declared_order(nodes, starts)
+    for index in order:
         found = nodes[index]
-        if found.parameters:
-            taken.add(index, found.prefix, found.parameters)
-        for path, module in found.holds:
+        if found.held_parameters:
+            taken.add(index, found.prefix, found.parameters())
+        for path, module in found.modules():
             taken.add_module(index, found.prefix + path, module)
     for number, (index, tensor) in enumerate([stray for stray in strays if id(stray[1]) not in taken.weights]):
         taken.add(index, nodes[index].prefix, [(f"undeclared.{number}", tensor)])
-    return tuple(taken.weights.values())
+    deleted = {index for index in order if nodes[index].vacant or nodes[index].has_died()}
+    return (*taken.weights.values(), *(weight for weight in earlier if weight.nodes[0] in deleted))
 
 
 def optimizer_bytes(optimizer: Any) -> int | None:

@@ -3,40 +3,34 @@
 from __future__ import annotations
 
 import inspect
-import math
-import sys
-import time
-from bisect import insort
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from graphprof.capture.adapters import names_of
-from graphprof.capture.describe import first_weights
-from graphprof.capture.discovery import Found
-from graphprof.capture.shapes import describe_arguments
-from graphprof.core.errors import check_choice, check_count
+from graphprof.attachment import Attachment
+from graphprof.core.errors import check_choice
+from graphprof.discovery.adapters import names_of
+from graphprof.discovery.describe import first_weights
+from graphprof.discovery.nodes import Found
 from graphprof.oneshot.inputs import Copier, guess_shape, make_up
+from graphprof.oneshot.latency import Schedule, time_runs
 from graphprof.oneshot.state import preserved
 from graphprof.oneshot.subject import Runner, lengths_in, modules_in, needs_arguments, subject_of
-from graphprof.profiler import Profiler
+from graphprof.options import checked_options
 from graphprof.report import Report
+from graphprof.tracing.shapes import describe_arguments
 
 _TRAINING = {"eval": False, "train": True, "as-is": None}
-_PROFILER_OPTIONS = list(inspect.signature(Profiler).parameters)[1:]
-_WARMUP, _MAX_TIME_S = 3, 5.0
-_LEAST_RUNS, _STEADY_RUNS, _MOST_RUNS = 3, 15, 1_000
-_STEADY_ERROR = 0.01
-Run = Callable[[], None]
+_PROFILER_OPTIONS = list(inspect.signature(checked_options).parameters)
 
 
 def summary(
-    model: Any,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
+    model: object,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     method: str | None = None,
     input_shape: Any = None,
@@ -57,9 +51,9 @@ def summary(
 
 
 def profile(
-    model: Any,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
+    model: object,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     method: str | None = None,
     input_shape: Any = None,
@@ -70,68 +64,14 @@ def profile(
     max_time_s: float | None = None,
     **options: Any,
 ) -> Report:
-    """Do as `summary` does, after warm-up and timed runs.
+    """Do as `summary` does, after warm-up and timed runs. The latency is that of the model without graphprof.
 
     warmup: runs that are not recorded. By default 3, or fewer if they take a fifth of the time budget.
-    repeats: timed runs. By default, until the median is steady or `max_time_s` (5) has passed.
+    repeats: timed runs. By default, until the median is steady or `max_time_s` (5) has passed. Where timing every
+        layer would slow the model down, a few more runs find how the time divides among the layers.
     """
-    if warmup is not None:
-        check_count("warmup", warmup, 0)
-    if repeats is not None:
-        check_count("repeats", repeats, 1)
-    if max_time_s is not None and (repeats is not None or not (isinstance(max_time_s, int | float) and max_time_s > 0)):
-        raise ValueError("max_time_s must be a number above 0, and applies only when repeats is left out")
-    clock = options.get("clock") or time.perf_counter_ns
-    budget_ns = (max_time_s or _MAX_TIME_S) * 1e9
-
-    def time_runs(profiler: Profiler, run: Run) -> None:
-        with closing(_Progress()) as progress:
-            start = clock()
-            for done in range(_WARMUP if warmup is None else warmup):
-                progress.show(f"warm-up run {done + 1}")
-                run()
-                if warmup is None and clock() - start > budget_ns / 5:
-                    break
-            profiler._catch_up()
-            profiler.reset()
-            start, durations = clock(), list[int]()
-            while len(durations) < repeats if repeats else not _is_enough(durations, clock() - start > budget_ns):
-                progress.show(f"timed run {len(durations) + 1}" + (f" of {repeats}" if repeats else ""))
-                before = clock()
-                run()
-                insort(durations, clock() - before)
-
-    return _measure(model, args, kwargs, method, input_shape, dtype, mode, options, time_runs)
-
-
-def _is_enough(ordered: list[int], out_of_time: bool) -> bool:
-    """Steady means that the median's standard error, about 0.93 IQR / sqrt(n), is within 1% of it."""
-    count = len(ordered)
-    if count < _STEADY_RUNS:
-        return out_of_time and count >= _LEAST_RUNS
-    error = 0.93 * (ordered[3 * count // 4] - ordered[count // 4]) / math.sqrt(count)
-    return out_of_time or count >= _MOST_RUNS or error <= _STEADY_ERROR * ordered[count // 2]
-
-
-class _Progress:
-    """One line on a terminal, once the work has taken a second. It is written between runs, by no thread."""
-
-    def __init__(self) -> None:
-        self._due = time.monotonic() + 1 if sys.stderr and sys.stderr.isatty() else math.inf
-        self._width = 0
-
-    def show(self, text: str) -> None:
-        if time.monotonic() > self._due:
-            self._due = time.monotonic() + 0.1
-            self._write(f"graphprof: {text}")
-
-    def close(self) -> None:
-        if self._width:
-            self._write("")
-
-    def _write(self, line: str) -> None:
-        self._width = max(self._width, len(line))
-        print(line.ljust(self._width), end="\r", file=sys.stderr, flush=True)
+    schedule = Schedule.checked(warmup, repeats, max_time_s)
+    return _measure(model, args, kwargs, method, input_shape, dtype, mode, options, schedule)
 
 
 @contextmanager
@@ -146,7 +86,7 @@ def _explaining(made_up: str) -> Iterator[None]:
         raise ValueError(f"the model failed on the made-up input {made_up} ({cause}). {remedy}") from error
 
 
-def _input_device(root: Any, nodes: list[Found]) -> torch.device | None:
+def _input_device(root: object, nodes: list[Found]) -> torch.device | None:
     if isinstance(root, torch.nn.Module):
         if "_hf_hook" in vars(root):
             return None  # accelerate places the inputs, and its offloaded weights read as "meta".
@@ -156,15 +96,15 @@ def _input_device(root: Any, nodes: list[Found]) -> torch.device | None:
 
 
 def _measure(
-    model: Any,
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
+    model: object,
+    args: object,
+    kwargs: Mapping[str, object] | None,
     method: str | None,
     input_shape: Any,
     dtype: Any,
     mode: str,
     options: dict[str, Any],
-    time_runs: Callable[[Profiler, Run], None] | None,
+    schedule: Schedule | None,
 ) -> Report:
     check_choice("mode", mode, _TRAINING)
     for option in options:
@@ -188,13 +128,12 @@ def _measure(
     if modules_given := modules_in(subject, arguments):
         settings["dependencies"] = {**modules_given, **(options.get("dependencies") or {})}
 
-    profiler = Profiler(subject.model, **settings)
     with ExitStack() as stack:
-        stack.callback(profiler._release)  # As `detach`, without describing the nodes for a later report.
+        attachment = stack.enter_context(closing(Attachment.of(subject.model, checked_options(**settings))))
         runner = stack.enter_context(closing(Runner()))
-        profiler._recorder.exclusive = True
-        nodes = profiler._found.nodes
-        modules = [held for node in nodes for _, held in node.holds]
+        attachment.tracer.one_run_at_a_time = True
+        nodes = attachment.catalog.nodes
+        modules = [module for node in nodes for _, module in node.modules()]
         if input_shape is None and not any(arguments) and needs_arguments(root, entry):
             input_shape = guess_shape(root, entry)
             if input_shape is None:
@@ -207,20 +146,21 @@ def _measure(
                 made_up, arguments = (describe_arguments(positional, named), (positional, {**arguments[1], **named}))
             weights = first_weights(nodes) if torch.cuda.is_available() else []
             copy = Copier(
-                _input_device(root, nodes), [node.model for node in nodes], lengths_in(root, entry, arguments)
+                _input_device(root, nodes), [node.model() for node in nodes], lengths_in(root, entry, arguments)
             )
 
-            def run() -> None:
+            def run(from_outside: bool) -> None:
                 for holder, name in subject.calls:
-                    runner(holder if name == "__call__" else getattr(holder, name), *copy(arguments))
+                    target = holder if name == "__call__" else getattr(holder, name)
+                    runner(attachment.as_root_call(holder, target) if from_outside else target, *copy(arguments))
                 if torch.cuda.is_initialized():
                     for gpu in {weight.device for weight in weights if weight.is_cuda} or [None]:
                         torch.cuda.synchronize(gpu)
 
             with _explaining(made_up):
-                if time_runs is not None:
-                    time_runs(profiler, run)
-                with profiler._metering():
-                    run()
-            recording = profiler.report()._recording  # While the modules are in the mode that they ran in.
+                timings, timeline = time_runs(attachment, run, schedule) if schedule else ({}, ())
+                attachment.patch()
+                with attachment.metering():
+                    run(False)
+            recording = attachment.recording(timings, timeline)  # While the modules are in the mode that they ran in.
     return Report(replace(recording, made_up_input=bool(made_up)))

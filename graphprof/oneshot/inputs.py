@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from graphprof.capture.kinds import state_of
+from graphprof.tracing.objects import state_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _TOKENS = 128

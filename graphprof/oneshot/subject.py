@@ -6,6 +6,7 @@ import asyncio
 import functools
 import inspect
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphprof.capture.discovery import are_roots, no_entry
-from graphprof.capture.kinds import Kind
+from graphprof.discovery.kinds import Kind
+from graphprof.discovery.roots import are_roots, no_entry
 from graphprof.oneshot.inputs import Arguments
 
 
@@ -25,6 +26,15 @@ class Subject(NamedTuple):
     calls: list[tuple[Any, str]]  # Each root, and the method to call on it.
     name: str | None = None
     methods: tuple[str, ...] = ()
+
+
+def _signature(function: Callable[..., object]) -> inspect.Signature:
+    """From Python 3.14 annotations are evaluated when asked for, and may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def _captured(function: Any) -> dict[str, Any]:
@@ -51,7 +61,7 @@ def _named_by(function: FunctionType) -> dict[str, Any]:
     for code in codes:
         codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
         names.update({name: function.__globals__[name] for name in code.co_names if name in function.__globals__})
-    names.update({name: parameter.default for name, parameter in inspect.signature(function).parameters.items()})
+    names.update({name: parameter.default for name, parameter in _signature(function).parameters.items()})
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # Not assigned yet.
             names[name] = cell.cell_contents
@@ -60,7 +70,7 @@ def _named_by(function: FunctionType) -> dict[str, Any]:
 
 def _by_name(function: Any, arguments: Arguments) -> dict[str, Any]:
     try:
-        return dict(inspect.signature(function).bind_partial(*arguments[0], **arguments[1]).arguments)
+        return dict(_signature(function).bind_partial(*arguments[0], **arguments[1]).arguments)
     except (TypeError, ValueError):
         return {}
 
@@ -115,7 +125,7 @@ def lengths_in(model: Any, method: str, arguments: Arguments) -> list[Any]:
 
 def needs_arguments(model: Any, method: str) -> bool:
     try:
-        parameters = inspect.signature(_target(model, method)).parameters.values()
+        parameters = _signature(_target(model, method)).parameters.values()
     except (TypeError, ValueError):
         return True
     required = any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)

@@ -1,1 +1,0 @@
-"""Finding models, patching them and recording their calls."""

@@ -1,0 +1,100 @@
+"""Keeping a wrapper on each entry of a catalog, as entries come and go and other libraries patch them too."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import count
+
+from graphprof.discovery.catalog import Catalog
+from graphprof.discovery.nodes import Entry
+from graphprof.patching.methods import Patch, patch
+from graphprof.patching.wrappers import wrap
+from graphprof.tracing.objects import Function, Ref, state_of
+from graphprof.tracing.paths import Site
+from graphprof.tracing.tracer import Tracer
+
+
+class _Patched:
+    """An entry's first patch and, if someone has displaced that, one more on top of theirs."""
+
+    __slots__ = ("entry", "first", "later")
+
+    def __init__(self, entry: Entry, first: Patch) -> None:
+        self.entry, self.first = entry, first
+        self.later: Patch | None = None
+
+    def remove(self) -> None:
+        if self.later:
+            self.later.remove()
+        self.first.remove()
+
+
+class PatchedEntries:
+    def __init__(self, tracer: Tracer, catalog: Catalog, on_class: bool) -> None:
+        self._tracer, self._catalog, self._on_class = tracer, catalog, on_class
+        self._patched: dict[tuple[int, int, str, str], _Patched] = {}
+        self._sites: dict[tuple[int, str], Site] = {}
+        self._later_wrappers: weakref.WeakValueDictionary[Site, Function] = weakref.WeakValueDictionary()
+
+    def patches(self) -> Iterator[tuple[int, Patch]]:
+        """The outermost patch of each entry, with its node."""
+        return ((patched.entry.node, patched.later or patched.first) for patched in self._patched.values())
+
+    def update(self, leave: Collection[int], guarded: Collection[int]) -> None:
+        """Compiled code checks the instances of the classes whose ids are `guarded`."""
+        nodes = self._catalog.nodes
+        # The first patch on a method is its innermost: a kept method's, then a stage's, then the model's own.
+        entries = [entry for node in nodes for entry in node.kept]
+        entries += [entry for node in sorted(nodes, key=lambda node: node.type != "stage") for entry in node.entries]
+        wanted = {
+            (entry.node, id(entry.holder), entry.attribute, entry.method): entry
+            for entry in entries
+            if entry.node not in leave and not nodes[entry.node].vacant
+        }
+        for key in [key for key in reversed(self._patched) if key not in wanted]:
+            self._patched.pop(key).remove()
+        for key, entry in wanted.items():
+            if (patched := self._patched.get(key)) is not None:
+                self._put_back_on_top(patched, guarded)
+            elif first := self._patch(entry, self.site(entry.node, entry.method), guarded):
+                self._patched[key] = _Patched(entry, first)
+
+    def remove_all(self) -> None:
+        while self._patched:
+            self._patched.popitem()[1].remove()
+
+    def _put_back_on_top(self, patched: _Patched, guarded: Collection[int]) -> None:
+        if patched.later and patched.later.is_displaced():
+            patched.later.remove()
+            patched.later = None
+        if patched.later is None and patched.first.is_displaced():
+            # An earlier wrapper may still run under the new one. By another name, it goes on with the same call.
+            sites = (self.site(patched.entry.node, f"{patched.entry.method} {number}") for number in count(2))
+            site = next(site for site in sites if site not in self._later_wrappers)
+            patched.later = self._patch(patched.entry, site, guarded, is_later=True)
+
+    def site(self, node: int, method: str) -> Site:
+        if (site := self._sites.get((node, method))) is None:
+            is_model = self._catalog.nodes[node].type != "stage"
+            site = self._sites[node, method] = Site(
+                node, method, is_model=is_model, is_root=node in self._catalog.roots
+            )
+        return site
+
+    def _patch(self, entry: Entry, site: Site, guarded: Collection[int], is_later: bool = False) -> Patch | None:
+        tracer, later_wrappers = self._tracer, self._later_wrappers
+
+        def wrapping(function: Function, owner: Ref | None) -> Function:
+            wrapper = wrap(tracer, site, function, owner)
+            if is_later:
+                later_wrappers[site] = wrapper
+            return wrapper
+
+        holder, attribute = entry.holder(), entry.attribute
+        is_guarded = id(type(holder)) in guarded
+        if is_guarded and attribute == "forward" and attribute in state_of(holder) and hasattr(holder, "_call_impl"):
+            attribute = "_call_impl"
+        is_needless = partial(tracer.is_inside, site) if entry.is_relay else None
+        return patch(holder, attribute, wrapping, on_class=self._on_class or is_guarded, is_needless=is_needless)

@@ -1,0 +1,125 @@
+"""The timed runs of `profile`.
+
+Recording a call takes a microsecond or more, which adds up in a model of many small layers. So the model is timed
+in passes. The first has wrappers only as deep as they cost nothing to speak of, and gives the latency. Each later
+one goes deeper, and gives only how the time of the pass before it divides.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import insort
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import NamedTuple
+
+from graphprof.attachment import Attachment
+from graphprof.core.errors import check_count
+from graphprof.core.recording import Run, Timing
+from graphprof.oneshot.passes import CallTree
+from graphprof.oneshot.progress import Progress
+
+_WARMUP, _MAX_TIME_S = 3, 5.0
+_LEAST_RUNS, _STEADY_RUNS, _MOST_RUNS = 3, 15, 1_000
+_STEADY_ERROR = 0.01
+_DEEPER_SHARE, _DEEPER_RUNS = 0.25, 10  # A deeper pass has this share of the runs, or this many if that is more.
+
+# Runs the model once. Its argument says to time the root from outside, as it has no wrapper.
+RunOnce = Callable[[bool], None]
+
+
+class Schedule(NamedTuple):
+    warmup: int | None
+    repeats: int | None
+    budget_ns: float
+
+    @classmethod
+    def checked(cls, warmup: int | None, repeats: int | None, max_time_s: float | None) -> Schedule:
+        if warmup is not None:
+            check_count("warmup", warmup, 0)
+        if repeats is not None:
+            check_count("repeats", repeats, 1)
+        is_number = isinstance(max_time_s, int | float) and max_time_s > 0
+        if max_time_s is not None and (repeats is not None or not is_number):
+            raise ValueError("max_time_s must be a number above 0, and applies only when repeats is left out")
+        return cls(warmup, repeats, (max_time_s or _MAX_TIME_S) * 1e9)
+
+
+def time_runs(attachment: Attachment, run: RunOnce, schedule: Schedule) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
+    """The timings by path, and the kept runs of the deepest pass."""
+    with closing(Progress()) as progress:
+        return _Timer(attachment, run, schedule, progress).measure()
+
+
+class _Timer:
+    def __init__(self, attachment: Attachment, run: RunOnce, schedule: Schedule, progress: Progress) -> None:
+        self._attachment, self._run, self._schedule, self._progress = attachment, run, schedule, progress
+        self._clock = attachment.tracer.clocks.host
+
+    def measure(self) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
+        attachment, budget_ns = self._attachment, self._schedule.budget_ns
+        self._warm_up()
+        attachment.catch_up()
+        attachment.reset()
+        first_ns = self._once("timed run 1")
+        trial, _ = attachment.timed(with_timeline=False)
+        tree = self._tree()
+        depths = tree.plan(trial)
+        if not depths:
+            self._main_pass([first_ns], budget_ns - first_ns)
+            return attachment.timed()
+
+        passes, runs = [], 0
+        for depth in (*depths, None):
+            attachment.patch(leave=() if depth is None else tree.nodes_only_below(depth, trial))
+            attachment.reset()
+            if runs:
+                self._deeper_pass(runs, budget_ns * _DEEPER_SHARE / len(depths))
+            else:
+                runs = self._main_pass([], budget_ns * (1 - _DEEPER_SHARE) - first_ns, from_outside=depth == 0)
+            passes.append(attachment.timed(with_timeline=depth is None))
+        tree, (timings, timeline) = self._tree(), passes.pop()
+        for depth, (shallower, _) in zip(reversed(depths), reversed(passes), strict=True):
+            timings = tree.combine(shallower, timings, depth)
+        return timings, timeline
+
+    def _tree(self) -> CallTree:
+        return CallTree(self._attachment.tracer.paths.snapshot(), self._attachment.catalog.nodes)
+
+    def _once(self, label: str, from_outside: bool = False) -> int:
+        self._progress.show(label)
+        start = self._clock()
+        self._run(from_outside)
+        return self._clock() - start
+
+    def _warm_up(self) -> None:
+        """Nothing is patched yet, so what compiles itself now does so as it would without graphprof."""
+        warmup, spent_ns = self._schedule.warmup, 0
+        for done in range(_WARMUP if warmup is None else warmup):
+            spent_ns += self._once(f"warm-up run {done + 1}")
+            if warmup is None and spent_ns > self._schedule.budget_ns / 5:
+                break
+
+    def _main_pass(self, durations: list[int], budget_ns: float, from_outside: bool = False) -> int:
+        """Gives how many runs it had, with the `durations` so far."""
+        repeats, end_ns = self._schedule.repeats, self._clock() + budget_ns
+        while len(durations) < repeats if repeats else not _is_enough(durations, self._clock() > end_ns):
+            label = f"timed run {len(durations) + 1}" + (f" of {repeats}" if repeats else "")
+            insort(durations, self._once(label, from_outside))
+        return len(durations)
+
+    def _deeper_pass(self, main_runs: int, budget_ns: float) -> None:
+        runs = max(min(main_runs, _DEEPER_RUNS), int(main_runs * _DEEPER_SHARE))
+        for done in range(runs):
+            budget_ns -= self._once(f"timing layers, run {done + 1} of {runs}")
+            if budget_ns < 0 and not self._schedule.repeats:
+                break
+
+
+def _is_enough(ordered: list[int], out_of_time: bool) -> bool:
+    """Steady means that the median's standard error, about 0.93 IQR / sqrt(n), is within 1% of it."""
+    count = len(ordered)
+    if count < _STEADY_RUNS:
+        return out_of_time and count >= _LEAST_RUNS
+    error = 0.93 * (ordered[3 * count // 4] - ordered[count // 4]) / math.sqrt(count)
+    return out_of_time or count >= _MOST_RUNS or error <= _STEADY_ERROR * ordered[count // 2]

@@ -1,0 +1,1 @@
+"""Wrappers, and putting them on and taking them off."""

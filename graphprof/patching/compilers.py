@@ -1,0 +1,48 @@
+"""Staying out of the way of torch's compilers. Their private names that patching needs live here alone."""
+
+from __future__ import annotations
+
+import re
+import sys
+from types import MethodType
+
+from graphprof.patching.disguise import unwrapped
+from graphprof.patching.process import Shared, Undo, patch_everywhere, when_imported
+from graphprof.tracing.objects import Function
+
+_TYPE_GUARD = re.compile(r"___check_type_id\(.*, (\d+)\)")
+
+
+def is_being_compiled() -> bool:
+    """Whether dynamo itself is at work on this thread, as opposed to the code that it traces."""
+    guards = sys.modules.get("torch._guards")
+    return guards is not None and guards.CompileContext.try_get() is not None
+
+
+def guarded_classes() -> set[int]:
+    """The ids of the classes whose instances compiled code checks. A change to such an instance may recompile it."""
+    compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
+    if compiled is None:
+        return set()
+    entries_of = sys.modules["torch"]._C._dynamo.eval_frame._debug_get_cache_entry_list
+    codes = filter(None, [code() for code in compiled.seen[:]])
+    guards = [guard for code in codes for entry in entries_of(code) for guard in entry.guard_manager.code_parts]
+    return {int(found[1]) for found in map(_TYPE_GUARD.match, guards) if found}
+
+
+def _make_stub(original: Function) -> Function:
+    """torch.jit.script takes a method's source from the wrapped function, but the names in it from the wrapper."""
+
+    def make_stub(method: Function, name: str) -> object:
+        if isinstance(method, MethodType) and callable(function := unwrapped(method.__func__)[0]):
+            method = MethodType(function, method.__self__)
+        return original(method, name)
+
+    return make_stub
+
+
+def _apply() -> list[Undo]:
+    return [when_imported("torch.jit._recursive", lambda module: patch_everywhere(module, "make_stub", _make_stub))]
+
+
+hide_from_torchscript = Shared(_apply).use

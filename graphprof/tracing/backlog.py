@@ -1,0 +1,142 @@
+"""Which records are ready for the fold. The critical path is found from a run's end, so a run waits until then."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from graphprof.tracing.records import RECORD, Ints, Records, flagged, group_starts, joined
+from graphprof.tracing.span import CUT, FLUSH, NEW_TRACK, OPEN, RESUMED, ROOT, UNTIMED, Span, Track
+
+PART_SPANS = 15_000  # A longer run is folded in parts, so that no flush is long.
+KEPT_SPANS = 60_000
+
+
+class HeldRun(Struct, frozen=True, gc=False):
+    """The finished records of one run, as chunks of bytes."""
+
+    waiting: tuple[bytes, ...] = ()
+    folded: tuple[bytes, ...] = ()  # Kept for the timeline.
+    tracks: tuple[Track, ...] = ()  # One for each record that has a new track.
+    waiting_spans: int = 0
+    spans: int = 0
+    cut_ns: int = 0  # Where its last part ended,
+    cut_ids: tuple[int, ...] = ()  # and the spans that were open then.
+    dropped: bool = False  # It was in flight at a reset.
+
+    def records(self) -> Records:
+        return joined(self.folded + self.waiting)
+
+
+class Backlog(NamedTuple):
+    """It never changes. Each step gives a new one, so a step that is interrupted leaves no trace."""
+
+    open: Sequence[Span] = ()
+    held: Mapping[int, HeldRun] = {}
+    kept: Mapping[int, HeldRun] = {}  # The last finished runs, whole.
+
+
+class Batch:
+    """One step of a backlog: take in more spans, then release the runs and parts that are to be folded."""
+
+    def __init__(self, backlog: Backlog, spans: Sequence[Span], records: Records, growing: set[int], keep: int) -> None:
+        """`spans` begin with the backlog's open ones. The `growing` runs have more spans in the log."""
+        self._held, self._kept, self._keep = dict(backlog.held), dict(backlog.kept), keep
+        is_open = records["end"] == OPEN
+        self._open_spans = [spans[row] for row in np.flatnonzero(is_open).tolist()]
+        self.open, self.growing = records.compress(is_open), growing
+        self.in_flight = growing.union(self.open["run"].tolist())
+
+        finished = ~(is_open | flagged(records, UNTIMED))
+        roots = np.unique(records["run"][finished & flagged(records, ROOT)])
+        latest = roots[max(len(roots) - keep - len(self.in_flight), 0) :].tolist() if keep else []
+        holds = np.isin(records["run"], [*self.in_flight, *self._held, *latest])
+        self._hold(spans, records, np.flatnonzero(finished & holds))
+        self._ready = [records.compress(finished & ~holds).tobytes()]
+
+    def _hold(self, spans: Sequence[Span], records: Records, rows: Ints) -> None:
+        rows = rows[np.argsort(records["run"][rows], kind="stable")]
+        records, nothing = records.take(rows), HeldRun()
+        starts = group_starts(records["run"])
+        with_track = np.flatnonzero(flagged(records, NEW_TRACK))
+        tracks = tuple([spans[row].track for row in rows[with_track].tolist()])
+        bounds, data = [*starts.tolist(), len(rows)], records.tobytes()
+        track_bounds = np.searchsorted(with_track, bounds).tolist()
+        for at, run in enumerate(records["run"][starts].tolist()):
+            held, start, end = self._held.get(run, nothing), bounds[at], bounds[at + 1]
+            self._held[run] = replace(
+                held,
+                waiting=(*held.waiting, data[start * RECORD.itemsize : end * RECORD.itemsize]),
+                tracks=held.tracks + tracks[track_bounds[at] : track_bounds[at + 1]],
+                waiting_spans=held.waiting_spans + end - start,
+                spans=held.spans + end - start,
+            )
+
+    def release(self, now_ns: int, budget: float, also: Collection[int] = ()) -> Records:
+        """The finished runs, and up to now the long ones and those in `also`, until `budget` spans are reached."""
+        for run in also:
+            self._held.setdefault(run, HeldRun())
+        finished = {}
+        for run, held in list(self._held.items()):
+            if run in self.in_flight and run not in also and held.waiting_spans < PART_SPANS:
+                continue
+            if run in self.in_flight:
+                self._cut(run, held, now_ns)
+            else:
+                finished[run] = self._held.pop(run)
+                self._add_part(held, b"")
+            if (budget := budget - held.waiting_spans) <= 0:
+                break
+        self._keep_latest(finished)
+        return joined(self._ready)
+
+    def _cut(self, run: int, held: HeldRun, now_ns: int) -> None:
+        """Each span that is still open gives a piece, which ends now."""
+        pieces = self.open[(self.open["run"] == run) & (self.open["start"] <= now_ns) & ~flagged(self.open, UNTIMED)]
+        pieces["end"] = now_ns
+        pieces["flags"] = pieces["flags"] & (ROOT | FLUSH) | CUT
+        self._add_part(held, pieces.tobytes())
+        whole = held.spans <= KEPT_SPANS
+        self._held[run] = HeldRun(
+            folded=held.folded + held.waiting if whole else (),
+            tracks=held.tracks if whole else (),
+            spans=held.spans,
+            cut_ns=now_ns,
+            cut_ids=tuple(pieces["id"].tolist()),
+            dropped=held.dropped,
+        )
+
+    def _add_part(self, held: HeldRun, pieces: bytes) -> None:
+        if held.dropped:
+            return
+        chunks = (*held.waiting, pieces)
+        if held.cut_ids:
+            part = joined(chunks)
+            rest = np.isin(part["id"], held.cut_ids) & (part["start"] <= held.cut_ns)
+            part["start"][rest] = held.cut_ns
+            part["flags"][rest] |= RESUMED
+            chunks = (part.tobytes(),)
+        self._ready += chunks
+
+    def _keep_latest(self, finished: Mapping[int, HeldRun]) -> None:
+        # Calls that began after their run had been folded come as a run without a root.
+        earlier, self._kept, room = self._kept, {}, KEPT_SPANS
+        for run, held in sorted({**finished, **earlier}.items(), reverse=True):
+            if len(self._kept) == self._keep or room < held.spans <= KEPT_SPANS:
+                break
+            if run in earlier or (held.spans <= room and not held.dropped and flagged(held.records(), ROOT).any()):
+                self._kept[run] = held
+                room -= held.spans
+
+    def drop(self, runs: Collection[int]) -> None:
+        """Forget these runs in flight, what they record later too, and the timelines so far."""
+        self._kept = {}
+        for run in runs:
+            self._held[run] = replace(self._held.get(run, HeldRun()), dropped=True)
+
+    def backlog(self) -> Backlog:
+        return Backlog(self._open_spans, self._held, self._kept)

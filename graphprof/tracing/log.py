@@ -1,0 +1,107 @@
+"""The log of spans, and the flush that folds it into aggregates.
+
+All that has been flushed is one immutable value. A flush computes the next value and then swaps it in, and a
+reader computes one for itself. So an interrupt loses nothing, and a signal handler can read in the middle of a flush.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import NamedTuple
+
+from graphprof.tracing.aggregates import Aggregates
+from graphprof.tracing.backlog import Backlog, Batch, HeldRun
+from graphprof.tracing.devices import DeviceClock
+from graphprof.tracing.fold import fold
+from graphprof.tracing.records import Records, flagged, records_of
+from graphprof.tracing.span import ROOT, UNTIMED, Span
+
+FLUSH_AFTER_RUN = 3_000  # Spans in the log that make a flush due when a run has ended,
+FLUSH_INSIDE_RUN = 4_500  # and when any span has.
+_MOST_PER_FLUSH = 5_000
+_MOST_UNFLUSHED = 50_000  # Past this a thread waits for another's flush, or the log could outgrow the flushes.
+
+
+class _Flushed(NamedTuple):
+    aggregates: Aggregates = Aggregates()
+    backlog: Backlog = Backlog()
+    # The last flush took this many spans from the log, beginning with this one.
+    taken: int = 0
+    first_taken: Span | None = None
+
+
+class Log:
+    def __init__(self, clock: DeviceClock, keep_runs: int) -> None:
+        self.spans: list[Span] = []  # In the order that they began. Any thread may append.
+        self._clock, self._keep_runs = clock, keep_runs
+        self.clear()
+
+    def clear(self) -> None:
+        """For a new log, or one that no other thread is using."""
+        self.spans.clear()
+        self._flushed = _Flushed()
+        self._lock = threading.RLock()
+        self._flushing = False
+
+    def can_flush(self) -> bool:
+        return (not self._flushing or len(self.spans) > _MOST_UNFLUSHED) and not self._clock.is_capturing()
+
+    def flush(self) -> None:
+        with self._lock:
+            try:
+                self._flushing = True
+                before = self._flushed
+                batch, taken, now_ns = self._next_batch(before, wait=False)
+                aggregates = _plus(before.aggregates, batch.release(now_ns, _MOST_PER_FLUSH))
+                self._commit(before, aggregates, batch, taken)
+            finally:
+                self._flushing = False
+
+    def read(self, own_run: int) -> tuple[Aggregates, list[HeldRun]]:
+        """The finished runs, and so far the caller's own and those whose root is not running. Also the kept runs."""
+        with self._lock:
+            before = self._flushed
+            if not (self.spans or before.backlog.open or before.backlog.held):
+                return before.aggregates, _in_order(before.backlog)
+            batch, _, now_ns = self._next_batch(before, wait=True)
+        running = batch.open["run"][batch.open["flags"] & (ROOT | UNTIMED) == ROOT].tolist()
+        so_far = batch.in_flight - {*running, *batch.growing} | batch.in_flight & {own_run}
+        return _plus(before.aggregates, batch.release(now_ns, math.inf, so_far)), _in_order(batch.backlog())
+
+    def reset(self, own_run: int) -> None:
+        """Runs in flight are dropped. The caller's own goes on from now, as does work that has outlived its root."""
+        with self._lock:
+            before = self._flushed
+            batch, taken, now_ns = self._next_batch(before, wait=True)
+            records = batch.release(now_ns, math.inf, batch.in_flight)
+            batch.drop(set(batch.open["run"][flagged(batch.open, ROOT)].tolist()) - {own_run})
+            self._commit(before, Aggregates(unfinished=_plus(before.aggregates, records).unfinished), batch, taken)
+
+    def _next_batch(self, flushed: _Flushed, wait: bool) -> tuple[Batch, list[Span], int]:
+        """With `wait`, it holds the whole log, and waits for the device to reach every span."""
+        self._drop_taken(flushed)
+        taken = self.spans[: None if wait else _MOST_PER_FLUSH]
+        spans = [*flushed.backlog.open, *taken]
+        records = records_of(spans)
+        now_ns = self._clock.to_device_times(records, wait)
+        growing = {span.run.id for span in self.spans[len(taken) :]}
+        return Batch(flushed.backlog, spans, records, growing, self._keep_runs), taken, now_ns
+
+    def _commit(self, before: _Flushed, aggregates: Aggregates, batch: Batch, taken: list[Span]) -> None:
+        if self._flushed is before:  # Unless a signal handler has flushed or reset meanwhile.
+            self._flushed = _Flushed(aggregates, batch.backlog(), len(taken), taken[0] if taken else None)
+            self._drop_taken(self._flushed)
+            self._clock.forget(before.backlog.open, taken, keep=self._flushed.backlog.open)
+
+    def _drop_taken(self, flushed: _Flushed) -> None:
+        if self.spans and self.spans[0] is flushed.first_taken:
+            del self.spans[: flushed.taken]
+
+
+def _plus(aggregates: Aggregates, records: Records) -> Aggregates:
+    return aggregates.plus(fold(records)) if len(records) else aggregates
+
+
+def _in_order(backlog: Backlog) -> list[HeldRun]:
+    return [backlog.kept[run] for run in sorted(backlog.kept)]

@@ -1,0 +1,254 @@
+"""The tracer holds the current span, and decides what each new call is: a root, a child, or more of the same call."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, Token
+from itertools import count
+from threading import RLock, get_ident
+from typing import cast
+
+from graphprof.tracing.devices import DeviceClock
+from graphprof.tracing.log import FLUSH_AFTER_RUN, FLUSH_INSIDE_RUN, Log
+from graphprof.tracing.paths import PathTable, Route, Site
+from graphprof.tracing.shapes import describe_arguments
+from graphprof.tracing.span import (
+    ASYNC,
+    FLUSH,
+    NEW_TRACK,
+    NO_TRACK,
+    OPEN,
+    RESUMED,
+    ROOT,
+    SUSPENDED,
+    UNTIMED,
+    Listener,
+    Run,
+    Span,
+)
+from graphprof.tracing.torchstate import is_no_real_call
+from graphprof.tracing.tracks import current_track
+
+next_id = count(1).__next__
+_tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
+_listening: list[Tracer] = []  # An entry for each open block with a listener.
+
+
+class Tracer:
+    """A wrapper gets a span from `start`, logs it and makes it current, runs the call, and ends the span."""
+
+    def __init__(self, clocks: DeviceClock, *, shapes: bool = False, keep_runs: int = 0) -> None:
+        self.id = next_id()
+        self.active = True
+        self.clocks, self.clock, self._shapes = clocks, clocks.host, shapes
+        self.paths, self.log = PathTable(), Log(clocks, keep_runs)
+        self.idle = Span(self.paths.top, 0, cast(Span, None), Run(0), NO_TRACK, 0)
+        self.current: ContextVar[Span] = ContextVar("graphprof_span", default=self.idle)
+        self.before_request: Callable[[], None] | None = None
+        self.after_fork: Callable[[], None] | None = None
+        # Where one run at a time is all the traffic, work that reaches a worker through a queue must be its.
+        self.one_run_at_a_time = False
+        self._latest_root = self.idle
+        _tracers.add(self)
+
+    def stop(self) -> None:
+        """Start no more spans."""
+        self.active, self.before_request, self.after_fork = False, None, None
+
+    def start(
+        self,
+        site: Site,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        flags: int = 0,
+        previous: Span | None = None,
+        parent: Span | None = None,
+    ) -> Span | None:
+        """The span for a call that is about to begin, or for the step after `previous`. None if it is not recorded."""
+        if not self.active:
+            return None
+        parent = parent or self.current.get()
+        route = parent.route.children.get(site)
+        if route is None or parent.end != OPEN or (parent.run.listener and not parent.run.listener.active):
+            if previous is None and self.before_request and site.is_model and (site.is_root or parent is self.idle):
+                self.before_request()
+            parent = self._parent_for(site, parent)
+            if parent.route.continues(site) and parent.is_running():
+                return _continuation(parent, site)
+            shapes = "" if not self._shapes else previous.route.shapes if previous else describe_arguments(args, kwargs)
+            route = self._route(parent, site, shapes)
+
+        run, track = parent.run, parent.track
+        id = previous.id if previous else next_id()
+        if previous and previous.run.listener is not run.listener:  # Timed and metered steps make no call together.
+            previous = None
+        if parent.route.site is None:
+            if not run.listener and not self._begin_timing(args):
+                return None
+            run = previous.run if previous and previous.flags & ROOT else Run(next_id(), run.listener)
+            flags |= ROOT
+        if run.listener:
+            flags |= UNTIMED
+        elif flags & ASYNC or track.thread != get_ident():
+            track = current_track(track, self.clocks.host)
+            flags |= NEW_TRACK * (track is not parent.track)
+
+        span = Span(route, id, parent, run, track, 0, OPEN, flags)
+        if previous:
+            span.flags, span.step, span.whole = flags | RESUMED, previous.step + 1, previous.whole
+        if flags & ROOT and self.one_run_at_a_time:
+            self._latest_root = span
+        if run.listener:
+            run.listener.on_start(span, args, kwargs, previous)
+        span.start = self.clock()
+        return span
+
+    def _parent_for(self, site: Site, current: Span) -> Span:
+        """The context's span, unless that has ended and the call is not part of its work."""
+        if self.one_run_at_a_time and (current is self.idle or not current.is_running()):
+            current = self._latest_root if self._latest_root.is_running() else current
+        if (listener := current.run.listener) and not listener.active:
+            listener.leave_thread()
+            return self.idle
+        if current.route.site is None or (current.route.continues(site) and current.is_running()):
+            return current
+        # A call that was scheduled by an earlier call of the same node follows that one. It is not inside it.
+        parent = current
+        for span in current.lineage():
+            if span.route.node == site.node:
+                parent = current if span.is_running() else span.parent
+        while site.is_root and not parent.is_running():
+            parent = parent.parent
+        return parent
+
+    def _route(self, parent: Span, site: Site, shapes: str) -> Route:
+        is_new = (site, shapes) not in parent.route.next
+        route = self.paths.route(parent.route, site, shapes)
+        is_ordinary = is_new and not (self._shapes or site.is_root or parent.route.site is None)
+        if is_ordinary and all(span.route.node != site.node for span in parent.lineage()):
+            parent.route.children[site] = route  # No later call from here needs a decision.
+        return route
+
+    def _begin_timing(self, args: Sequence[object]) -> bool:
+        """Choose the clock for a new run. Gives whether it can be timed."""
+        if is_no_real_call(args) or (_listening and any(tracer.listener() for tracer in _listening[:])):
+            return False
+        self.clock = self.clocks.for_new_run()
+        return not self.clocks.is_capturing()
+
+    def enter(self, span: Span) -> Token[Span]:
+        self.log.spans.append(span)
+        return self.current.set(span)
+
+    def suspend(self, span: Span, flags: int = 0) -> None:
+        """Mark a span that is about to end as a step, after which its call goes on."""
+        if span.whole is None:
+            span.whole = Span(
+                span.route, span.id, span.parent, span.run, NO_TRACK, 0, OPEN, span.flags & ROOT | UNTIMED
+            )
+            if span.flags & ROOT:  # An open span in the log is what keeps a run from being folded.
+                self.log.spans.append(span.whole)
+        span.flags |= SUSPENDED | flags
+
+    def finish(self, span: Span, token: Token[Span] | None, flags: int = 0, result: object = None) -> None:
+        """End a span and make its parent current again. It is safe to repeat, as after an interrupt."""
+        if span.end == OPEN:
+            span.flags = (span.flags & ~SUSPENDED if flags else span.flags) | flags
+            span.end = self.clock()
+        self.restore(span, token)
+        if span.flags or len(self.log.spans) > FLUSH_INSIDE_RUN:
+            self.after_end(span, result)
+
+    def restore(self, span: Span, token: Token[Span] | None) -> None:
+        if token is not None:
+            try:
+                return self.current.reset(token)
+            except (ValueError, RuntimeError):  # It began in another context.
+                pass
+        if self.current.get() is span:
+            self.current.set(span.parent)
+        return None
+
+    def after_end(self, span: Span, result: object) -> None:
+        """All else that is due when a span has ended. Usually nothing is, if it has no flags."""
+        if span.whole and not span.flags & SUSPENDED:
+            span.whole.end = 0
+        if span.run.listener and span.id != span.parent.id:
+            span.run.listener.on_end(span, result)
+        ends_run = span.flags & ROOT and not span.flags & SUSPENDED
+        if len(self.log.spans) > (FLUSH_AFTER_RUN if ends_run else FLUSH_INSIDE_RUN) and self.log.can_flush():
+            if span.flags & ROOT or span.run.listener:
+                return self.log.flush()
+            pause = Span(span.route, next_id(), span.parent, span.run, NO_TRACK, self.clock(), OPEN, FLUSH)
+            try:
+                self.log.spans.append(pause)
+                self.log.flush()
+            finally:
+                pause.end = self.clock()
+        return None
+
+    def abandon(self, last: Span) -> None:
+        """End a call whose `last` step was suspended, and will have no step after it."""
+        if last.whole and last.whole.end == OPEN:
+            at, flags = self.clocks.host(), RESUMED | last.flags & UNTIMED
+            self.log.spans.append(
+                Span(last.route, last.id, self.idle, last.run, NO_TRACK, at, at, flags, last.step + 1)
+            )
+            last.whole.end = 0
+
+    def is_inside(self, site: Site) -> bool:
+        """Whether entering through `site` now would only go on with the running call."""
+        span = self.current.get()
+        return span.end == OPEN and span.route.continues(site)
+
+    def timed_run(self) -> int:
+        """The id of the timed run that this context is inside, or 0."""
+        span = self.current.get()
+        return span.run.id if span.end == OPEN and not span.run.listener else 0
+
+    def listener(self) -> Listener | None:
+        """That of the open block that this context is inside."""
+        listener = self.current.get().run.listener
+        return listener if listener and listener.active else None
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """A block whose calls go to `listener`. They are not timed, by this tracer or any other."""
+        if any(tracer.timed_run() for tracer in list(_tracers) if tracer.active):
+            raise RuntimeError("metering cannot start inside a call or section that is being timed")
+        block = Span(self.paths.top, 0, self.idle, Run(0, listener), NO_TRACK, 0)
+        _listening.append(self)
+        token = self.current.set(block)
+        try:
+            listener.enter_thread()
+            yield
+        finally:
+            listener.active = False
+            listener.leave_thread()
+            self.restore(block, token)
+            with suppress(ValueError):  # The process has forked since.
+                _listening.remove(self)
+
+
+def _continuation(parent: Span, site: Site) -> Span:
+    """It has its parent's id, so its children are the parent's."""
+    route = parent.route.with_method(site.method)
+    return Span(route, parent.id, parent, parent.run, parent.track, 0, OPEN, UNTIMED, state=parent.state)
+
+
+def _after_fork() -> None:
+    """The child begins with an empty log, outside every call, and with locks that no lost thread holds."""
+    _listening.clear()
+    for tracer in list(_tracers):
+        tracer.log.clear()
+        tracer.paths.lock = RLock()
+        tracer.current.set(tracer.idle)
+        if tracer.after_fork:
+            tracer.after_fork()
+
+
+with suppress(AttributeError):  # Windows does not fork.
+    os.register_at_fork(after_in_child=_after_fork)
