@@ -1,5 +1,8 @@
 import asyncio
+import contextlib
 import selectors
+
+import pytest
 
 import graphprof
 
@@ -61,6 +64,16 @@ def run_in_fake_time(clock, coroutine):
     finally:
         loop.run_until_complete(loop.shutdown_asyncgens())
         loop.close()
+
+
+@contextlib.contextmanager
+def flushing_every(spans):
+    """Makes the log flush, and runs be folded in parts, far sooner than they would. None changes nothing."""
+    limits = ["tracing.tracer.FLUSH_AFTER_RUN", "tracing.tracer.FLUSH_INSIDE_RUN", "patching.wrappers.FLUSH_INSIDE_RUN"]
+    with pytest.MonkeyPatch.context() as patch:
+        for limit in [*limits, "tracing.backlog.PART_SPANS"] if spans else []:
+            patch.setattr(f"graphprof.{limit}", spans)
+        yield
 
 
 def documented_pipeline(clock):

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from graphprof.discovery.adapters import ENTRIES
 
 import graphprof
 from graphprof.core import durations, recording
+from graphprof.discovery.adapters import ENTRIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

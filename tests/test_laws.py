@@ -7,9 +7,10 @@ from collections import Counter
 import networkx
 import pytest
 import torch
-from helpers import FakeClock, column, run_in_fake_time
-from hypothesis import given
+from helpers import FakeClock, column, flushing_every, run_in_fake_time
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from programs import Program, plans
 
 import graphprof
 
@@ -121,6 +122,30 @@ def test_overlapping_time_is_conserved_and_predicted(run, faster, factor):
     assert report.what_if({f"n{faster}": factor}) == pytest.approx(latency(run, {f"n{faster}": factor}))
     for name in report.summary()["Name"]:
         assert sum(column(report.focus(name), "critical_pct").values()) == pytest.approx(100)
+
+
+@pytest.mark.parametrize("spans_per_flush", [None, 5, 1])
+@settings(max_examples=150)
+@given(st.lists(plans, min_size=1, max_size=3))
+def test_any_program_has_the_calls_and_times_that_it_kept_for_itself(spans_per_flush, requests):
+    """Flushing after every few spans also folds each run in parts."""
+    clock = FakeClock()
+    program = Program(clock)
+    profiler = graphprof.Profiler(program.roots, dependencies=program.dependencies, clock=clock)
+    with profiler, flushing_every(spans_per_flush):
+        run_in_fake_time(clock, program.run(requests))
+    report, expected = profiler.report(), program.expected()
+
+    assert {(a, b): calls for a, b, calls in report.graph.edges(data="calls") if calls} == expected.pop("edges")
+    for metric, figures in expected.items():
+        assert column(report, metric) == pytest.approx({name: figures[name] for name in report.nodes}), metric
+    for node in report.graph.nodes.values():
+        assert (node["mean_s"] or 0) * node["calls"] == pytest.approx(node["total_s"])
+    assert report.totals.runs == len(requests)
+    assert sum(column(report, "critical_pct").values()) == pytest.approx(100)
+    if not spans_per_flush:  # Else a task may begin after its run has been folded, and miss the timeline.
+        listed = report.table("calls", fold=False, max_rows=None).to_dict()
+        assert sum(listed["net_s"]) == pytest.approx(sum(expected["net_s"].values()))
 
 
 class Block(torch.nn.Module):

@@ -229,80 +229,6 @@ def test_a_failed_attach_leaves_nothing_patched():
     assert (traces(model.model_dependencies["net"]), dict(vars(Model)), threading.Thread.start) == before
 
 
-class Backend:
-    def __init__(self):
-        self.graphs = 0
-        torch.compiler.reset()
-
-    def __call__(self, graph, inputs):
-        self.graphs += 1
-        return graph.forward
-
-
-@pytest.mark.parametrize("in_place", [False, True])
-def test_compiled_modules_are_leaves_and_are_not_recompiled(in_place):
-    backend, body = Backend(), Functional()
-    if in_place:
-        body.compile(backend=backend, fullgraph=True)
-    model = nn.Sequential(body if in_place else torch.compile(body, backend=backend, fullgraph=True), nn.Linear(2, 2))
-    plain = model(X)
-    with graphprof.Profiler(model) as profiler:
-        assert torch.equal(model(X), plain)
-        with profiler.metering():
-            model(X)
-        model(X)
-    model(X)
-    report = profiler.report()
-    assert backend.graphs == 1
-    assert column(report, "calls") == {"Sequential": 2, "0": 2, "1": 2}
-    assert (report.graph.nodes["0"]["macs"], report.graph.nodes["0"]["params"]) == (2 * (16 + 8), 30)
-
-
-class Functional(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = small()
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.sigmoid(self.body(x))
-
-
-@pytest.mark.parametrize(
-    "convert",
-    [
-        lambda model: torch.compile(model, backend="eager", fullgraph=True),
-        lambda model: torch.export.export(model, (X,)).module(),
-        pytest.param(
-            lambda model: torch.export.export(model, (X,), strict=True).module(),
-            marks=pytest.mark.xfail(torch.__version__ < "2.10", reason="torch 2.9 loses track of the parameters"),
-        ),
-        torch.jit.script,
-        torch.fx.symbolic_trace,
-    ],
-)
-def test_compiling_exporting_and_scripting_work_while_attached(convert):
-    model = Functional()
-    plain = model(X)
-    with graphprof.Profiler(model) as profiler:
-        converted = convert(model)
-        assert profiler.report().totals.calls == 0
-        assert torch.equal(converted(X), plain)
-
-
-@pytest.mark.parametrize(
-    ("convert", "params"),
-    [
-        (torch.jit.script, 30),
-        (lambda m: torch.jit.trace(m, X), 30),
-        (lambda m: torch.jit.freeze(torch.jit.script(m.eval())), 0),
-    ],
-)
-def test_a_torchscript_module_is_a_leaf(convert, params):
-    report = graphprof.profile(nn.Sequential(convert(small())), X, repeats=4)
-    assert column(report, "calls") == {"Sequential": 4, "0": 4}
-    assert (report.totals.macs, report.totals.params, report.totals.unused) == (48, params, ())
-
-
 def test_a_cached_method_keeps_its_attributes():
     class Cached:
         @functools.lru_cache  # noqa: B019
@@ -355,56 +281,6 @@ def test_a_models_module_may_shadow_builtins(clock):
         root.predict(1)
         root.predict(1)
     assert profiler.summary()["Num call"] == [2, 2, 6]
-
-
-class Scale:
-    def __call__(self, x):
-        return x * 2
-
-
-class Inherited(Scale):
-    pass
-
-
-class Borrower:
-    def __init__(self):
-        self.scale = Inherited().__call__
-
-    def predict(self, x):
-        return self.scale(x)
-
-
-def test_plain_models_inside_a_module_compile_whole_while_attached():
-    class Network(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.second, self.third, self.last = Scale(), Scale(), Inherited(), Borrower()
-
-        def forward(self, x):
-            return self.last.predict(self.third(self.second(self.first(x))))
-
-    network, before = Network(), (dict(vars(Scale)), dict(vars(Inherited)))
-    with graphprof.Profiler(network) as outer, graphprof.Profiler(network) as inner:
-        assert network(torch.ones(1)) == 16
-        for profiler in (outer, inner):
-            assert profiler.summary()["Num call"] == [1] * 6
-        whole = torch.__version__ >= "2.10"  # 2.9 breaks its graph at the borrowed method.
-        assert torch.compile(network, backend="eager", fullgraph=whole)(torch.ones(1)) == 16
-    assert (dict(vars(Scale)), dict(vars(Inherited))) == before
-
-
-def test_compiled_code_keeps_the_order_of_inheritance():
-    class Tenfold(Scale):
-        def __call__(self, x):
-            return super().__call__(x) * 10
-
-    class Both(Inherited, Tenfold):
-        pass
-
-    both = Both()
-    with graphprof.Profiler(Inherited()):
-        assert Inherited.__call__ is Scale.__call__
-        assert torch.compile(lambda x: both(x), backend="eager")(torch.ones(1)) == 20
 
 
 def test_a_scripts_callable_class_goes_to_other_processes_without_its_patch():

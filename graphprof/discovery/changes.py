@@ -3,45 +3,51 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 
 from graphprof.discovery.nodes import Found, Link
 from graphprof.patching.methods import Patch
 from graphprof.tracing.objects import Ref
 
 _ALWAYS_CHECKED = 64
-_SECONDS_PER_CHECK = 20e-6  # About a hundred times what one takes.
-Check = Callable[[], bool]
-
-
-def _is_broken(holder: Ref, link: Link) -> bool:
-    model = holder()
-    return model is not None and not link.holds_from(model)
+_SECONDS_PER_CHECK = 50e-6  # About a hundred times what one takes.
 
 
 class _Checks:
     """A few are made for every request. Many are made as often as keeps them to a hundredth of the time."""
 
-    def __init__(self, checks: Sequence[tuple[int, Check]]) -> None:
-        self._checks, self._due = checks, 0.0
-        self._interval = (len(checks) - _ALWAYS_CHECKED) * _SECONDS_PER_CHECK
+    def __init__(self) -> None:
+        self.links: list[tuple[int, Ref, Link]] = []
+        self.patches: list[tuple[int, Patch]] = []
+        self._due = 0.0
 
-    def failing(self) -> list[int]:
-        if self._interval > 0:
+    def add_failing(self, changed: list[int]) -> None:
+        if (many := len(self.links) + len(self.patches) - _ALWAYS_CHECKED) > 0:
             if (now := time.monotonic()) < self._due:
-                return []
-            self._due = now + self._interval
-        return [index for index, fails in self._checks if fails()]
+                return
+            self._due = now + many * _SECONDS_PER_CHECK
+        for index, holder, link in self.links:
+            if (model := holder()) is not None and not link.holds_from(model):
+                changed.append(index)
+        for index, patch in self.patches:
+            if patch.is_displaced():
+                changed.append(index)
 
 
 def change_finder(nodes: Sequence[Found], patches: Iterable[tuple[int, Patch]]) -> Callable[[], list[int]]:
     """Gives a function that gives the nodes to look at again. Stages are checked apart, since they are few."""
-    checks: Mapping[bool, list[tuple[int, Check]]] = {False: [], True: []}  # By whether they are of layers.
+    of_stages, of_layers = _Checks(), _Checks()
     for index, node in enumerate(nodes):
-        checks[node.is_module].extend((index, partial(_is_broken, node.model, link)) for link in node.links)
+        (of_layers if node.is_module else of_stages).links += [(index, node.model, link) for link in node.links]
     for index, patch in patches:
         if patch.can_be_displaced:
-            checks[nodes[index].level > 0].append((index, patch.is_displaced))
-    of_stages, of_layers = _Checks(checks[False]), _Checks(checks[True])
-    return (lambda: of_stages.failing() + of_layers.failing()) if checks[True] else of_stages.failing
+            (of_layers if nodes[index].level else of_stages).patches.append((index, patch))
+    groups = [checks for checks in (of_stages, of_layers) if checks.links or checks.patches]
+
+    def find_changes() -> list[int]:
+        changed: list[int] = []
+        for checks in groups:
+            checks.add_failing(changed)
+        return changed
+
+    return find_changes

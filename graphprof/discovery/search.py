@@ -223,7 +223,7 @@ def _is_own_entry(thing: object, kind: Kind, label: str, member: object) -> bool
 
 
 def _attribute(thing: object, name: str) -> object:
-    return state_of(thing)[name]
+    return object.__getattribute__(thing, "__dict__")[name]
 
 
 def _slot(thing: object, slot: Any) -> object:
@@ -231,7 +231,7 @@ def _slot(thing: object, slot: Any) -> object:
 
 
 def _submodule(module: object, name: str) -> object:
-    return state_of(module)["_modules"][name]
+    return vars(module)["_modules"][name]
 
 
 def _attributes(thing: object, kind: Kind) -> list[Member]:

@@ -54,7 +54,7 @@ def time_runs(attachment: Attachment, run: RunOnce, schedule: Schedule) -> tuple
 class _Timer:
     def __init__(self, attachment: Attachment, run: RunOnce, schedule: Schedule, progress: Progress) -> None:
         self._attachment, self._run, self._schedule, self._progress = attachment, run, schedule, progress
-        self._clock = attachment.tracer.clocks.host
+        self._clock = attachment.tracer.host
 
     def measure(self) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
         attachment, budget_ns = self._attachment, self._schedule.budget_ns

@@ -18,16 +18,20 @@ from graphprof.tracing.torchstate import compiling_test
 class _Descriptor:
     """Gives patched instances their wrapper, and all others what they got before."""
 
+    __slots__ = ("__weakref__", "cls", "compiling", "name", "original", "stacks")
+
     def __init__(self, cls: type, name: str) -> None:
         self.cls, self.name, self.compiling = cls, name, compiling_test()
         self.original: Any = vars(cls).get(name, MISSING)
         self.stacks: dict[int, ClassStack] = {}  # By the id of the instance.
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if self.compiling() and type(self.original) is FunctionType and instance is not None:
+        compiling = self.compiling
+        if compiling() and type(self.original) is FunctionType and instance is not None:
             return partial(self.original, instance)  # The only binding that torch 2.9 can trace.
         if (stack := self.stacks.get(id(instance))) is not None:
-            return stack.bind(instance)
+            bind = stack.bind
+            return bind(instance)
         if self.original is MISSING:
             return getattr(super(self.cls, owner if instance is None else instance), self.name)
         bind = getattr(type(self.original), "__get__", None)
@@ -41,6 +45,8 @@ class _Descriptor:
 
 class _FunctionDescriptor(_Descriptor):
     """Dynamo compiles a method only if it is a function, so to dynamo this is the one that it hides."""
+
+    __slots__ = ()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -69,7 +75,7 @@ class ClassStack(Stack):
             function, wrapper = self._function, self._wrapped()
             self.bind = lambda holder: MethodType(function if is_needless() else wrapper, holder)
         else:
-            self.bind = partial(MethodType, self._wrapped())
+            self.bind = self._wrapped().__get__
         descriptor = self._descriptor
         if self._holder() is not None:
             descriptor.stacks[self._key] = self

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
+import weakref
 from types import MethodType
 
 from graphprof.patching.disguise import unwrapped
 from graphprof.patching.process import Shared, Undo, patch_everywhere, when_imported
 from graphprof.tracing.objects import Function
 
-_TYPE_GUARD = re.compile(r"___check_type_id\(.*, (\d+)\)")
+_TYPE_GUARD = re.compile(r"___check_type_id\(.*?, (\d+)\)")
+_guarded: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
 
 
 def is_being_compiled() -> bool:
@@ -26,8 +28,12 @@ def guarded_classes() -> set[int]:
         return set()
     entries_of = sys.modules["torch"]._C._dynamo.eval_frame._debug_get_cache_entry_list
     codes = filter(None, [code() for code in compiled.seen[:]])
-    guards = [guard for code in codes for entry in entries_of(code) for guard in entry.guard_manager.code_parts]
-    return {int(found[1]) for found in map(_TYPE_GUARD.match, guards) if found}
+    classes: set[int] = set()
+    for guards in [entry.guard_manager for code in codes for entry in entries_of(code)]:
+        if guards not in _guarded:  # Only the printed form has all of them.
+            _guarded[guards] = set(map(int, _TYPE_GUARD.findall(str(guards))))
+        classes |= _guarded[guards]
+    return classes
 
 
 def _make_stub(original: Function) -> Function:

@@ -10,7 +10,7 @@ from typing import Any
 
 from graphprof.patching.process import Shared, Undo, patch_everywhere, when_imported
 from graphprof.tracing.objects import Function
-from graphprof.tracing.span import Span
+from graphprof.tracing.span import Clock, Span
 from graphprof.tracing.tracer import Tracer, next_id
 from graphprof.tracing.tracks import Job, this_thread
 
@@ -23,28 +23,31 @@ class Handoff:
 
     __slots__ = ("_function", "_pool", "_queued_ns", "_spans", "_workers", "left")
 
-    def __init__(self, function: Function, pool: object = None) -> None:
-        self._function, self._pool = function, id(pool)
-        self._workers = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", 0)
-        self._spans = {tracer: tracer.current.get() for tracer in _tracers[:]}
-        self._queued_ns = {tracer.clocks.host: tracer.clocks.host() for tracer in self._spans if self._workers}
-        self.left: dict[Tracer, Span] = {}  # Where the function has opened or closed a block: the span after it.
+    def __init__(self, function: Function, pool: object = None, workers: int = 0) -> None:
+        self._function, self._pool, self._workers = function, id(pool), workers
+        self._spans: list[tuple[Tracer, Span]] = []
+        self._queued_ns: dict[Clock, int] = {}
+        self.left: list[tuple[Tracer, Span]] = []  # Where the function has opened or closed a block: the span after.
+        for tracer in _tracers[:]:
+            self._spans.append((tracer, tracer.current.get()))
+            if workers:
+                self._queued_ns[tracer.host] = tracer.host()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outer, this_thread.job = this_thread.job, Job(next_id(), self._pool, self._workers, self._queued_ns)
-        tokens = {tracer: tracer.current.set(span) for tracer, span in self._spans.items()}
+        entered = []
         try:
-            for tracer in tokens:
-                if listener := tracer.listener():
+            for tracer, span in self._spans:
+                entered.append((tracer, span, tracer.current.set(span)))
+                if (listener := span.run.listener) and listener.active:
                     listener.enter_thread()
             return self._function(*args, **kwargs)
         finally:
             this_thread.job = outer
-            for tracer, token in tokens.items():
-                given, left = self._spans[tracer], tracer.current.get()
-                if left is not given:
-                    self.left[tracer] = left
-                if listener := left.run.listener or given.run.listener:
+            for tracer, span, token in entered:
+                if (left := tracer.current.get()) is not span:
+                    self.left.append((tracer, left))
+                if listener := left.run.listener or span.run.listener:
                     listener.leave_thread()
                 tracer.current.reset(token)
 
@@ -86,7 +89,8 @@ def _submit(original: Function) -> Function:
     @functools.wraps(original)
     def submit(pool: object, /, *args: Any, **kwargs: Any) -> Any:
         if args:
-            args = (Handoff(args[0], pool), *args[1:])
+            workers = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", 0)
+            args = (Handoff(args[0], pool, workers), *args[1:])
         if kwargs and isinstance(pool, ThreadPool):  # joblib submits later batches from the callback.
             kwargs.update({key: Handoff(kwargs[key]) for key in ("func", "callback") if kwargs.get(key)})
         return original(pool, *args, **kwargs)
@@ -106,7 +110,7 @@ def _run_sync(original: Function) -> Function:
         try:
             return await original(handoff, *args, **options)
         finally:
-            for tracer, span in list(handoff.left.items()):
+            for tracer, span in handoff.left[:]:
                 tracer.current.set(span)
 
     return run_sync

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphprof.tracing.records import RECORD, Ints, Records, flagged, group_starts, joined
+from graphprof.tracing.records import RECORD, Ints, Records, flagged, group_starts, is_among, joined
 from graphprof.tracing.span import CUT, FLUSH, NEW_TRACK, OPEN, RESUMED, ROOT, UNTIMED, Span, Track
 
 PART_SPANS = 15_000  # A longer run is folded in parts, so that no flush is long.
@@ -24,6 +24,7 @@ class HeldRun(Struct, frozen=True, gc=False):
     tracks: tuple[Track, ...] = ()  # One for each record that has a new track.
     waiting_spans: int = 0
     spans: int = 0
+    has_root: bool = False  # Calls that begin after their run has been folded come without one.
     cut_ns: int = 0  # Where its last part ended,
     cut_ids: tuple[int, ...] = ()  # and the spans that were open then.
     dropped: bool = False  # It was in flight at a reset.
@@ -52,13 +53,13 @@ class Batch:
         self.in_flight = growing.union(self.open["run"].tolist())
 
         finished = ~(is_open | flagged(records, UNTIMED))
-        roots = np.unique(records["run"][finished & flagged(records, ROOT)])
-        latest = roots[max(len(roots) - keep - len(self.in_flight), 0) :].tolist() if keep else []
-        holds = np.isin(records["run"], [*self.in_flight, *self._held, *latest])
-        self._hold(spans, records, np.flatnonzero(finished & holds))
+        roots = set(records["run"][finished & flagged(records, ROOT)].tolist())
+        latest = sorted(roots - self.in_flight)[-keep:] if keep else []
+        holds = is_among(records["run"], [*self.in_flight, *self._held, *latest])
+        self._hold(spans, records, np.flatnonzero(finished & holds), roots)
         self._ready = [records.compress(finished & ~holds).tobytes()]
 
-    def _hold(self, spans: Sequence[Span], records: Records, rows: Ints) -> None:
+    def _hold(self, spans: Sequence[Span], records: Records, rows: Ints, roots: set[int]) -> None:
         rows = rows[np.argsort(records["run"][rows], kind="stable")]
         records, nothing = records.take(rows), HeldRun()
         starts = group_starts(records["run"])
@@ -74,6 +75,7 @@ class Batch:
                 tracks=held.tracks + tracks[track_bounds[at] : track_bounds[at + 1]],
                 waiting_spans=held.waiting_spans + end - start,
                 spans=held.spans + end - start,
+                has_root=held.has_root or run in roots,
             )
 
     def release(self, now_ns: int, budget: float, also: Collection[int] = ()) -> Records:
@@ -105,6 +107,7 @@ class Batch:
             folded=held.folded + held.waiting if whole else (),
             tracks=held.tracks if whole else (),
             spans=held.spans,
+            has_root=held.has_root,
             cut_ns=now_ns,
             cut_ids=tuple(pieces["id"].tolist()),
             dropped=held.dropped,
@@ -116,19 +119,18 @@ class Batch:
         chunks = (*held.waiting, pieces)
         if held.cut_ids:
             part = joined(chunks)
-            rest = np.isin(part["id"], held.cut_ids) & (part["start"] <= held.cut_ns)
+            rest = is_among(part["id"], held.cut_ids) & (part["start"] <= held.cut_ns)
             part["start"][rest] = held.cut_ns
             part["flags"][rest] |= RESUMED
             chunks = (part.tobytes(),)
         self._ready += chunks
 
     def _keep_latest(self, finished: Mapping[int, HeldRun]) -> None:
-        # Calls that began after their run had been folded come as a run without a root.
         earlier, self._kept, room = self._kept, {}, KEPT_SPANS
         for run, held in sorted({**finished, **earlier}.items(), reverse=True):
             if len(self._kept) == self._keep or room < held.spans <= KEPT_SPANS:
                 break
-            if run in earlier or (held.spans <= room and not held.dropped and flagged(held.records(), ROOT).any()):
+            if held.has_root and held.spans <= room and not held.dropped:
                 self._kept[run] = held
                 room -= held.spans
 

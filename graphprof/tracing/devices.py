@@ -101,15 +101,17 @@ class DeviceClock:
         self._anchors: list[_Anchor] = []
         self._marks: dict[int, _Mark] = {}
 
-    def for_new_run(self) -> Clock:
-        if self._follows_weights and (torch := loaded_torch()) and torch.cuda.is_initialized():
+    def for_new_run(self, uses_cuda: bool) -> Clock | None:
+        """None while work is being captured into a graph instead of run."""
+        if uses_cuda and self._follows_weights:
+            torch = loaded_torch()
             # Where nothing tells which GPU it is, events on the current one are right for host work too.
             gpus = [torch.cuda.current_device()] if (found := self._find_gpus()) is None else sorted(found)
             devices: list[Device] = [self._gpus.get(gpu) or self._gpus.setdefault(gpu, Cuda(gpu)) for gpu in gpus]
             if devices != self._devices:
                 with self._lock:
                     self._devices, self._anchors = devices, []
-        return self._read if self._devices else self.host
+        return self.host if not self._devices else None if self.is_capturing() else self._read
 
     def is_capturing(self) -> bool:
         devices = self._devices

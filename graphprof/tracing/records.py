@@ -34,3 +34,9 @@ def flagged(records: Records, flags: int) -> Mask:
 def group_starts(ordered: Ints) -> Ints:
     """Where each run of equal values begins."""
     return np.flatnonzero(np.concatenate(([len(ordered) > 0], ordered[1:] != ordered[:-1])))
+
+
+def is_among(values: Ints, wanted: Iterable[int]) -> Mask:
+    """As `np.isin`, whose fixed cost is ten times as high."""
+    ordered = np.array([-1, *sorted(wanted)])
+    return ordered[ordered.searchsorted(values, "right") - 1] == values

@@ -19,12 +19,8 @@ def compiling_test() -> Callable[[], bool]:
     return torch.compiler.is_dynamo_compiling if torch else bool
 
 
-def is_no_real_call(args: Sequence[object]) -> bool:
+def is_no_real_call(torch: Any, args: Sequence[object]) -> bool:
     """Whether a root call is only being traced, for export or by fx, or is a checkpoint's replay during backward."""
-    torch = loaded_torch()
-    if torch is None:
-        return False
     # The flag is the whole process's. Only the exporting thread has a dispatch mode to go with it.
     exporting = torch.compiler.is_exporting() and torch._C._len_torch_dispatch_stack() > 0
-    replaying = torch._C._current_graph_task_id() != -1
-    return exporting or replaying or (len(args) > 0 and type(args[0]) is torch.fx.Proxy)
+    return exporting or torch._C._current_graph_task_id() != -1 or (len(args) > 0 and type(args[0]) is torch.fx.Proxy)

@@ -29,9 +29,10 @@ from graphprof.tracing.span import (
     Run,
     Span,
 )
-from graphprof.tracing.torchstate import is_no_real_call
+from graphprof.tracing.torchstate import is_no_real_call, loaded_torch
 from graphprof.tracing.tracks import current_track
 
+_MORE_AT_END = ROOT | RESUMED | UNTIMED
 next_id = count(1).__next__
 _tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
 _listening: list[Tracer] = []  # An entry for each open block with a listener.
@@ -43,7 +44,8 @@ class Tracer:
     def __init__(self, clocks: DeviceClock, *, shapes: bool = False, keep_runs: int = 0) -> None:
         self.id = next_id()
         self.active = True
-        self.clocks, self.clock, self._shapes = clocks, clocks.host, shapes
+        self._clocks, self._shapes = clocks, shapes
+        self.clock = self.host = clocks.host  # The first becomes the device's clock while runs are on one.
         self.paths, self.log = PathTable(), Log(clocks, keep_runs)
         self.idle = Span(self.paths.top, 0, cast(Span, None), Run(0), NO_TRACK, 0)
         self.current: ContextVar[Span] = ContextVar("graphprof_span", default=self.idle)
@@ -52,6 +54,7 @@ class Tracer:
         # Where one run at a time is all the traffic, work that reaches a worker through a queue must be its.
         self.one_run_at_a_time = False
         self._latest_root = self.idle
+        self._torch = loaded_torch()
         _tracers.add(self)
 
     def stop(self) -> None:
@@ -71,38 +74,35 @@ class Tracer:
         if not self.active:
             return None
         parent = parent or self.current.get()
-        route = parent.route.children.get(site)
-        if route is None or parent.end != OPEN or (parent.run.listener and not parent.run.listener.active):
-            if previous is None and self.before_request and site.is_model and (site.is_root or parent is self.idle):
-                self.before_request()
+        if site.is_root and site.is_model and previous is None and self.before_request:
+            self.before_request()
+        route, run = parent.route.children.get(site), parent.run
+        if route is None or parent.end != OPEN or (run.listener and not run.listener.active):
             parent = self._parent_for(site, parent)
             if parent.route.continues(site) and parent.is_running():
                 return _continuation(parent, site)
             shapes = "" if not self._shapes else previous.route.shapes if previous else describe_arguments(args, kwargs)
-            route = self._route(parent, site, shapes)
+            route, run = self._route(parent, site, shapes), parent.run
 
-        run, track = parent.run, parent.track
-        id = previous.id if previous else next_id()
-        if previous and previous.run.listener is not run.listener:  # Timed and metered steps make no call together.
+        listener, track = run.listener, parent.track
+        span = Span(route, previous.id if previous else next_id(), parent, run, track, 0, OPEN, flags)
+        if previous and previous.run.listener is not listener:  # Timed and metered steps make no call together.
             previous = None
-        if parent.route.site is None:
-            if not run.listener and not self._begin_timing(args):
-                return None
-            run = previous.run if previous and previous.flags & ROOT else Run(next_id(), run.listener)
-            flags |= ROOT
-        if run.listener:
-            flags |= UNTIMED
-        elif flags & ASYNC or track.thread != get_ident():
-            track = current_track(track, self.clocks.host)
-            flags |= NEW_TRACK * (track is not parent.track)
-
-        span = Span(route, id, parent, run, track, 0, OPEN, flags)
         if previous:
             span.flags, span.step, span.whole = flags | RESUMED, previous.step + 1, previous.whole
-        if flags & ROOT and self.one_run_at_a_time:
-            self._latest_root = span
-        if run.listener:
-            run.listener.on_start(span, args, kwargs, previous)
+        if parent.route.site is None:
+            if not (listener or self._begin_timing(args)):
+                return None
+            span.run = previous.run if previous and previous.flags & ROOT else Run(next_id(), listener)
+            span.flags |= ROOT
+            if self.one_run_at_a_time:
+                self._latest_root = span
+        if listener:
+            span.flags |= UNTIMED
+            listener.on_start(span, args, kwargs, previous)
+        elif (flags & ASYNC or track.thread != get_ident()) and (own := current_track(track, self.host)) is not track:
+            span.track = own
+            span.flags |= NEW_TRACK
         span.start = self.clock()
         return span
 
@@ -127,17 +127,21 @@ class Tracer:
     def _route(self, parent: Span, site: Site, shapes: str) -> Route:
         is_new = (site, shapes) not in parent.route.next
         route = self.paths.route(parent.route, site, shapes)
-        is_ordinary = is_new and not (self._shapes or site.is_root or parent.route.site is None)
+        # A root model inside another call is a request too, and must not pass `start` by.
+        always_decided = self.one_run_at_a_time if parent.route.site is None else site.is_root
+        is_ordinary = is_new and not (self._shapes or always_decided)
         if is_ordinary and all(span.route.node != site.node for span in parent.lineage()):
             parent.route.children[site] = route  # No later call from here needs a decision.
         return route
 
     def _begin_timing(self, args: Sequence[object]) -> bool:
         """Choose the clock for a new run. Gives whether it can be timed."""
-        if is_no_real_call(args) or (_listening and any(tracer.listener() for tracer in _listening[:])):
+        torch = self._torch = self._torch or loaded_torch()
+        if (torch and is_no_real_call(torch, args)) or (_listening and any(map(Tracer.listener, _listening[:]))):
             return False
-        self.clock = self.clocks.for_new_run()
-        return not self.clocks.is_capturing()
+        if (clock := self._clocks.for_new_run(torch and torch.cuda.is_initialized())) is not None:
+            self.clock = clock
+        return clock is not None
 
     def enter(self, span: Span) -> Token[Span]:
         self.log.spans.append(span)
@@ -156,21 +160,19 @@ class Tracer:
     def finish(self, span: Span, token: Token[Span] | None, flags: int = 0, result: object = None) -> None:
         """End a span and make its parent current again. It is safe to repeat, as after an interrupt."""
         if span.end == OPEN:
-            span.flags = (span.flags & ~SUSPENDED if flags else span.flags) | flags
+            if flags:
+                span.flags = span.flags & ~SUSPENDED | flags
             span.end = self.clock()
         self.restore(span, token)
-        if span.flags or len(self.log.spans) > FLUSH_INSIDE_RUN:
+        if span.flags & _MORE_AT_END or len(self.log.spans) > FLUSH_INSIDE_RUN:
             self.after_end(span, result)
 
     def restore(self, span: Span, token: Token[Span] | None) -> None:
-        if token is not None:
-            try:
-                return self.current.reset(token)
-            except (ValueError, RuntimeError):  # It began in another context.
-                pass
-        if self.current.get() is span:
-            self.current.set(span.parent)
-        return None
+        try:
+            self.current.reset(token)  # type: ignore[arg-type]
+        except (TypeError, ValueError, RuntimeError):  # There is no token, or it is another context's.
+            if self.current.get() is span:
+                self.current.set(span.parent)
 
     def after_end(self, span: Span, result: object) -> None:
         """All else that is due when a span has ended. Usually nothing is, if it has no flags."""
@@ -193,7 +195,7 @@ class Tracer:
     def abandon(self, last: Span) -> None:
         """End a call whose `last` step was suspended, and will have no step after it."""
         if last.whole and last.whole.end == OPEN:
-            at, flags = self.clocks.host(), RESUMED | last.flags & UNTIMED
+            at, flags = self.host(), RESUMED | last.flags & UNTIMED
             self.log.spans.append(
                 Span(last.route, last.id, self.idle, last.run, NO_TRACK, at, at, flags, last.step + 1)
             )
