@@ -7,7 +7,9 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import networkx as nx
 
 from graphprof.core import storage, tvm
 from graphprof.core.analysis import Analysis
@@ -28,9 +30,6 @@ from graphprof.views.nodes import MAX_ROWS
 from graphprof.views.picture import make_picture
 from graphprof.views.style import Style
 from graphprof.views.tables import Request, available_columns, make_grid, modelkit_grid
-
-if TYPE_CHECKING:
-    import networkx
 
 WHOLE_FORMATS = ("json", "page", "trace", "tvm-json", "tvm-csv")
 _SUFFIXES = {**TABLE_SUFFIXES, **DIAGRAM_SUFFIXES, ".json": "json", ".html": "page"}
@@ -69,22 +68,17 @@ class Report:
         return totals_of(self._analysis)
 
     @cached_property
-    def graph(self) -> networkx.DiGraph[str]:
+    def graph(self) -> nx.DiGraph[str]:
         """The dependency DAG. Nodes carry every metric, and edges `calls` and `total_s`."""
-        import networkx
-
         analysis, recording = self._analysis, self._recording
         names = self.nodes
         cycles = [(names[source], names[target]) for source, target in analysis.dag.cycles]
-        graph: networkx.DiGraph[str] = networkx.DiGraph(cycles=cycles, roots=[names[root] for root in recording.roots])
+        graph: nx.DiGraph[str] = nx.DiGraph(cycles=cycles, roots=[names[root] for root in recording.roots])
         graph.add_nodes_from((name, read_all(analysis.share(node))) for node, name in enumerate(names))
-        for source, targets in enumerate(analysis.dag.children):
-            for target in targets:
-                share = analysis.share(target, analysis.call_edges.get((source, target), []))
-                graph.add_edge(
-                    names[source], names[target], **{id: METRICS[id].read(share) for id in ("calls", "total_s")}
-                )
-        return networkx.freeze(graph)
+        for source, target in sorted(analysis.dag.edges, key=lambda edge: edge[0]):
+            share = analysis.share(target, analysis.call_edges.get((source, target), []))
+            graph.add_edge(names[source], names[target], **{id: METRICS[id].read(share) for id in ("calls", "total_s")})
+        return nx.freeze(graph)
 
     @property
     def nodes(self) -> list[str]:

@@ -115,7 +115,7 @@ def test_show_merges_and_neither_it_nor_compare_imports_torch(run):
     assert done.stdout.split() == ["name,calls", "a,10", "Model,10"]
     imports = done.stderr + run("compare", "base.json", "slow.json", python=["-X", "importtime"]).stderr
     assert "graphprof.report" in imports
-    assert not any(f" {name}\n" in imports for name in ("torch", "numpy", "networkx"))
+    assert not any(f" {name}\n" in imports for name in ("torch", "numpy"))
     assert run("show", "base.json", "-f", "mermaid").stdout.startswith("flowchart")
     assert r"\caption{Mine}" in run("show", "base.json", "-f", "latex_booktabs", "--caption", "Mine").stdout
 

@@ -7,12 +7,14 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from graphprof.core.durations import Durations, pool
 from graphprof.core.errors import unknown
-from graphprof.core.graph import Dag, Edge, Holdings
+from graphprof.core.forest import Forest
+from graphprof.core.graph import Dag, Edge
 from graphprof.core.recording import NO_PARENT, Metering, OpCount, Recording, Timing
+from graphprof.core.weights import Size, WeightSums
 
 
 class Cost(NamedTuple):
@@ -41,7 +43,8 @@ class Analysis:
         self.calls = [timing.calls for timing in self.timings]
         self.total_ns = [timing.total_ns for timing in self.timings]
         self.metered_calls = [metering.calls for metering in self.meterings]
-        self.parent_of = (*parents, NO_PARENT)  # The last answers for NO_PARENT itself.
+        self.parent_of = parents
+        self.call_tree = Forest(parents)
         self.timed = any(self.calls) or any(self.total_ns)
         self.metered = recording.metered_runs > 0
         self.weighed = recording.weights is not None
@@ -54,8 +57,8 @@ class Analysis:
 
         self.run_unit, self.scale = self._scales()
         self.own = [self._own_cost(index) for index in range(len(parents))]
-        self.macs_below = self.sum_below(cost.macs for cost in self.own)
-        self.flops_below = self.sum_below(cost.flops for cost in self.own)
+        self.macs_below = self.call_tree.sum_below(cost.macs for cost in self.own)
+        self.flops_below = self.call_tree.sum_below(cost.flops for cost in self.own)
 
     def _own_cost(self, path: int) -> Cost:
         macs = other_flops = 0
@@ -76,13 +79,6 @@ class Analysis:
             for index in range(len(scale)):
                 scale[index] = unit // runs[index] if index in runs else scale[self.parent_of[index]]
         return unit, scale
-
-    def sum_below(self, amounts: Iterable[int]) -> list[int]:
-        """For each path, its own amount plus those of all the paths it leads to."""
-        sums, parents = [*amounts, 0], self.parent_of
-        for index in reversed(range(len(sums) - 1)):
-            sums[parents[index]] += sums[index]
-        return sums[:-1]
 
     def flops(self, macs: int, other_flops: int) -> int:
         return self.recording.flops_per_mac * macs + other_flops
@@ -105,20 +101,9 @@ class Analysis:
         return {node.name: index for index, node in enumerate(self.recording.nodes)}
 
     @cached_property
-    def outermost(self) -> list[bool]:
-        """For each path, whether no caller above it is the same node: recursion's time counts once."""
-        flags = [True] * len(self.own)
-        entered = [0] * len(self.paths_of)
-        stack = list(self.root_paths)
-        while stack:
-            index = stack.pop()
-            node = self.recording.paths[index if index >= 0 else ~index].node
-            if index >= 0:
-                flags[index] = not entered[node]
-                stack.append(~index)
-                stack += self.children[index]
-            entered[node] += 1 if index >= 0 else -1
-        return flags
+    def outermost(self) -> set[int]:
+        """The paths that have no caller of the same node above them: recursion's time counts once."""
+        return {path for paths in self.paths_of for path in self.call_tree.outermost(paths)}
 
     @cached_property
     def call_edges(self) -> dict[Edge, list[int]]:
@@ -130,30 +115,27 @@ class Analysis:
 
     @cached_property
     def dag(self) -> Dag:
-        nodes = self.recording.nodes
-        declared = [(index, child) for index, node in enumerate(nodes) for child in node.declares]
-        return Dag(len(nodes), self.call_edges, declared)
+        return Dag(self.recording.nodes, self.call_edges)
 
     @cached_property
-    def holdings(self) -> Holdings:
-        return Holdings(self.recording, self.dag)
+    def weights(self) -> WeightSums:
+        return WeightSums(self.recording.weights or (), self.dag)
 
     @cached_property
     def whole(self) -> Share:
-        sizes = {measure: sum(amounts) for measure, amounts in self.holdings.amounts.items()}
         called = [self.node_of[index] for index in self.root_paths]
-        net = add_costs([*self.own, Cost(params=sizes["params"])])
+        net = add_costs([*self.own, Cost(params=self.weights.total("params"))])
         # A proxy, so that a dropped report is freed at once and not by the collector.
         share = Share(weakref.proxy(self), list(dict.fromkeys(called or self.recording.roots)), self.root_paths, net)
-        share.sizes.update(sizes)
+        share.sizes.update({size: self.weights.total(size) for size in get_args(Size)})
         return share
 
     def share(self, node: int, paths: Sequence[int] | None = None) -> Share:
         """The node's calls on `paths`, by default on all of its paths."""
         if paths is None:
             paths = self.paths_of[node]
-        net = add_costs([Cost(params=self.holdings.owned_params[node]), *map(self.own.__getitem__, paths)])
-        return Share(self, [node], paths, net, [index for index in paths if self.outermost[index]])
+        net = add_costs([Cost(params=self.weights.owned_params[node]), *map(self.own.__getitem__, paths)])
+        return Share(self, [node], paths, net, [index for index in paths if index in self.outermost])
 
 
 def _group(keys: Iterable[int], size: int) -> list[list[int]]:
@@ -186,7 +168,7 @@ class Share:
         self.top = top = paths if top is None else top
         self.net = net
         self.fixed = fixed or {}
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[Size, int] = {}
         calls = metered_calls = total_ns = macs = flops = 0
         for path in paths:
             calls += analysis.calls[path]
@@ -218,8 +200,8 @@ class Share:
     def durations(self) -> Durations:
         return pool([timing.durations for timing in self.timings])
 
-    def size(self, measure: str) -> int:
-        """The distinct weights below the nodes, by one of `Holdings.amounts`."""
-        if measure not in self.sizes:
-            self.sizes[measure] = self.analysis.holdings.below(self.nodes, measure)
-        return self.sizes[measure]
+    def size(self, size: Size) -> int:
+        """Of the distinct weights below the nodes."""
+        if size not in self.sizes:
+            self.sizes[size] = self.analysis.weights.below(self.nodes, size)
+        return self.sizes[size]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from graphprof.core.analysis import Analysis
-from graphprof.core.graph import reach
+from graphprof.core.graph import reachable
 from graphprof.core.merge import PathTree, renumber_ops
 from graphprof.core.recording import NO_PARENT, Path, Recording, Run
 
@@ -13,14 +13,15 @@ from graphprof.core.recording import NO_PARENT, Path, Recording, Run
 def focus(analysis: Analysis, root: int) -> Recording:
     """Keep the calls of `root` and all below them. Per-run figures stay per run of the whole pipeline."""
     recording = analysis.recording
-    tops = {index for index in analysis.paths_of[root] if analysis.outermost[index]}
-    inside = sorted(reach(tops, analysis.children))
-    called = {root, *(recording.paths[index].node for index in inside)}
+    tops = analysis.outermost.intersection(analysis.paths_of[root])
+    inside = analysis.call_tree.subtrees(tops)
+    called = {root, *(analysis.node_of[index] for index in inside)}
     held = [
-        [child for child in node.declares if child in children]
-        for node, children in zip(recording.nodes, map(set, analysis.dag.children), strict=True)
+        [child for child in node.declares if (index, child) not in analysis.dag.cycles]
+        for index, node in enumerate(recording.nodes)
     ]
-    moved = {old: new for new, old in enumerate([root, *sorted(reach(called, held) - {root})])}
+    kept_nodes = reachable(called, ((node, child) for node, children in enumerate(held) for child in children))
+    moved = {old: new for new, old in enumerate([root, *sorted(kept_nodes - {root})])}
 
     critical = _critical_ns(analysis, tops, inside)
     tree = PathTree()

@@ -54,7 +54,7 @@ def totals_of(analysis: Analysis) -> Totals:
         device_ns[recording.nodes[index].device] += cost.ns
 
     parameters = [weight for weight in recording.weights or () if weight.kind != "buffer"]
-    routes = (declaration_counts(recording) if parameters else []).__getitem__
+    routes = (declaration_counts(recording.nodes) if parameters else []).__getitem__
     tied = [(weight, uses) for weight in parameters if (uses := sum(map(routes, weight.nodes))) > 1]
     unused = [weight for weight in parameters if not weight.used]
     weighed, median, spread = analysis.weighed, values["p50_s"], values["iqr_s"]

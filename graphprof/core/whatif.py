@@ -23,9 +23,9 @@ def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
         raise ValueError("what_if needs timed runs: use graphprof.profile(), or call the model outside metering()")
 
     speeds: list[float] = []
-    for path, outermost in zip(recording.paths, analysis.outermost, strict=True):
+    for index, path in enumerate(recording.paths):
         inherited = 1.0 if path.parent == NO_PARENT else speeds[path.parent]
-        speeds.append(inherited * (factors.get(path.node, 1.0) if outermost else 1.0))
+        speeds.append(inherited * (factors.get(path.node, 1.0) if index in analysis.outermost else 1.0))
     if not analysis.overlaps or any(_has_producer(run, analysis) for run in recording.timeline):
         before = analysis.root_ns
         after = math.fsum(cost.critical_ns / speed for cost, speed in zip(analysis.own, speeds, strict=True))

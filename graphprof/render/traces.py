@@ -25,7 +25,7 @@ def _attributes(analysis: Analysis, index: int) -> dict[str, Any]:
     if shapes := path.shapes or path.metering.input_shape:
         found["input_shape"] = shapes
     if (calls := path.metering.calls) and not node.opaque:
-        if (params := analysis.holdings.params_below[path.node]) or not node.replaced:
+        if (params := analysis.weights.params_below[path.node]) or not node.replaced:
             found["params"] = params
         found.update(
             macs=analysis.macs_below[index] // (calls * analysis.scale[index]),

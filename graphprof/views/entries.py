@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from graphprof.core.analysis import Analysis
-from graphprof.core.graph import reach
 from graphprof.core.recording import OpCount
 
 NODE, OP, REST = "node", "op", "rest"
@@ -67,15 +66,25 @@ def build(analysis: Analysis, *, once: bool, idle: bool) -> list[Entry]:
             if below:
                 pending.append((entry, below))
 
-    unused = {w.nodes[0] for w in recording.weights or () if not w.used and w.kind != "buffer"} if idle else ()
-    if unused:
-        dag = analysis.dag
-        wanted = reach(unused, [() if node in first else parents[:1] for node, parents in enumerate(dag.parents)])
-        for node in dag.top_down:
-            if node in wanted and node not in first:
-                first[node] = Entry(recording.nodes[node].name, [node], [])
-                (first[dag.parents[node][0]] if dag.parents[node] else top).children.append(first[node])
+    if idle:
+        _add_idle_nodes(analysis, top, first)
     return top.children
+
+
+def _add_idle_nodes(analysis: Analysis, top: Entry, first: dict[int, Entry]) -> None:
+    """Hang each holder of unused parameters under its first parent, and so on up to a node that has an entry."""
+    recording = analysis.recording
+    wanted = {weight.nodes[0] for weight in recording.weights or () if not weight.used and weight.kind != "buffer"}
+    if not wanted:
+        return
+    dag = analysis.dag
+    for node in reversed(dag.top_down):
+        if node in wanted and node not in first:
+            wanted.update(dag.parents[node][:1])
+    for node in dag.top_down:
+        if node in wanted and node not in first:
+            first[node] = Entry(recording.nodes[node].name, [node], [])
+            (first[dag.parents[node][0]] if dag.parents[node] else top).children.append(first[node])
 
 
 def prune(tops: list[Entry], depth: int | None, keeps: Callable[[Entry], bool] | None) -> None:
@@ -104,7 +113,7 @@ def shorten_labels(entries: list[Entry]) -> None:
 
 def weigh(analysis: Analysis, entries: list[Entry]) -> None:
     whole, total_ns, flops_below = analysis.whole, analysis.total_ns, analysis.flops_below
-    params_below = analysis.holdings.params_below
+    params_below = analysis.weights.params_below
     # Time counts most where it was measured, then compute, then parameters.
     discount = 0.25 if analysis.timed else 1.0
     per_ns, per_flop = 1 / (analysis.root_ns or 1), discount / (whole.flops or 1)

@@ -29,7 +29,7 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry]) -> None:
             is_top = entry in roots
             if is_top and len(entry.children) <= _FEW_STAGES:  # These fold only if they are also of one size.
                 for child in entry.children:
-                    size = analysis.holdings.params_below[child.nodes[0]]
+                    size = analysis.weights.params_below[child.nodes[0]]
                     child.shape = shapes.setdefault((child.shape, size), len(shapes))
             entry.children = _fold_siblings(entry.children, 3 if is_top else 2)
         for child in entry.children:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphprof.core.analysis import Analysis, Cost, Share, add_costs
-from graphprof.core.graph import outermost
 from graphprof.core.metrics import METRICS
+from graphprof.core.recording import NO_PARENT
 from graphprof.views import budget, entries, folding
 from graphprof.views.columns import METRIC_HEADINGS, Cells, Where, matcher, sorter
 from graphprof.views.entries import NODE, OP, REST, Entry
@@ -91,7 +91,7 @@ def select(
 
 def _entry_test(analysis: Analysis, matches: Callable[[Cells], bool]) -> Callable[[Entry], bool]:
     def keeps(entry: Entry) -> bool:
-        params = Cost(params=analysis.holdings.owned_params[entry.nodes[0]])
+        params = Cost(params=analysis.weights.owned_params[entry.nodes[0]])
         net = add_costs([params, *(analysis.own[path] for path in entry.paths)])
         return matches(cells_of(entry.name, _share(analysis, entry, net)))
 
@@ -104,10 +104,10 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
         return [], {}
     by_path = {path: entry for entry in shown if entry.kind != OP for path in entry.paths}
     costs: dict[Entry, list[Cost]] = {entry: [] for entry in shown}
-    owners = [shown[0]] * len(analysis.parent_of)  # The last stands for NO_PARENT.
-    for index, (parent, cost) in enumerate(zip(analysis.parent_of, analysis.own, strict=False)):
-        owners[index] = owner = by_path.get(index) or owners[parent]
-        costs[owner].append(cost)
+    owners: list[Entry] = []
+    for index, (parent, cost) in enumerate(zip(analysis.parent_of, analysis.own, strict=True)):
+        owners.append(by_path.get(index) or (shown[0] if parent == NO_PARENT else owners[parent]))
+        costs[owners[index]].append(cost)
     for entry in shown:
         if entry.op is not None:
             cost = analysis.op_cost(entry.op, entry.paths[0])
@@ -115,7 +115,7 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
             costs[owners[entry.paths[0]]].append(Cost(macs=-cost.macs, flops=-cost.flops))
     if analysis.weighed:
         by_node = {node: entry for entry in reversed(shown) for node in entry.nodes}
-        params, owned = dict.fromkeys(shown, 0), analysis.holdings.owned_params
+        params, owned = dict.fromkeys(shown, 0), analysis.weights.owned_params
         for node in analysis.dag.top_down:
             if node not in by_node:
                 paths, parents = analysis.paths_of[node], analysis.dag.parents[node]
@@ -123,7 +123,7 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
             params[by_node[node]] += owned[node]
         for entry, amount in params.items():
             costs[entry].append(Cost(params=amount))
-    return owners[:-1], {entry: add_costs(parts) for entry, parts in costs.items()}
+    return owners, {entry: add_costs(parts) for entry, parts in costs.items()}
 
 
 def _share(analysis: Analysis, entry: Entry, net: Cost) -> Share:
@@ -134,7 +134,7 @@ def _share(analysis: Analysis, entry: Entry, net: Cost) -> Share:
         share = Share(analysis, [], [], net, fixed=fixed)
         share.macs, share.flops, share.metered = net.macs, net.flops, op.known
         return share
-    top = outermost(entry.paths, analysis.parent_of) if len(entry.paths) > 1 else None
+    top = analysis.call_tree.outermost(entry.paths)
     return Share(analysis, entry.nodes, entry.paths, net, top, _UNMIXABLE if entry.kind == REST else None)
 
 

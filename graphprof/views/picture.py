@@ -40,7 +40,7 @@ def make_picture(analysis: Analysis, request: Request) -> Picture:
         raise ValueError("nothing has been recorded yet, so there is no graph to draw")
     paths = analysis.recording.paths
     index_of = {line.entry: index for index, line in enumerate(lines)}
-    critical = analysis.sum_below(cost.critical_ns for cost in analysis.own)
+    critical = analysis.call_tree.sum_below(cost.critical_ns for cost in analysis.own)
 
     edges: dict[tuple[int, int], list[int]] = {}  # Calls, cost, and the part of it on the critical path.
     for source, line in enumerate(lines):

@@ -1,0 +1,81 @@
+"""The distinct weights below any nodes, however they are shared or tied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Literal
+
+from graphprof.core.forest import Forest
+from graphprof.core.graph import Dag
+from graphprof.core.recording import NO_PARENT, Weight
+
+Size = Literal["params", "trainable", "pruned", "param_bytes", "buffer_bytes"]
+_SIZES: dict[Size, Callable[[Weight], int]] = {
+    "params": lambda weight: weight.elements if weight.kind != "buffer" else 0,
+    "trainable": lambda weight: weight.elements if weight.kind == "trainable" else 0,
+    "pruned": lambda weight: weight.pruned if weight.kind != "buffer" else 0,
+    "param_bytes": lambda weight: weight.bytes if weight.kind != "buffer" else 0,
+    "buffer_bytes": lambda weight: weight.bytes if weight.kind == "buffer" else 0,
+}
+
+
+class WeightSums:
+    """The DAG is cut into trees: a node with several parents starts one, and a tied weight is one by itself.
+
+    Each tree is summed once, and each node knows the other trees below it. So the work follows the amount of
+    sharing, where a search from every node would follow the square of the model.
+    """
+
+    def __init__(self, weights: Sequence[Weight], dag: Dag) -> None:
+        self._weights = weights
+        self._node_count = len(dag.parents)
+        self._sums: dict[Size, list[int]] = {}
+        self._trees_below: dict[int, set[int]] = {}
+        self._places = []  # Where each weight is in the forest.
+        parents = [own[0] if len(own) == 1 else NO_PARENT for own in dag.parents]
+        for weight in weights:
+            if len(weight.nodes) == 1:
+                self._places.append(weight.nodes[0])
+                continue
+            self._places.append(len(parents))
+            parents.append(NO_PARENT)
+            for node in weight.nodes:
+                self._trees_below.setdefault(node, set()).add(self._places[-1])
+        self._forest = Forest(parents, [*dag.top_down, *range(self._node_count, len(parents))])
+
+        for node in reversed(dag.top_down) if weights else ():
+            is_shared = len(dag.parents[node]) > 1
+            if is_shared or node in self._trees_below:
+                trees = self._trees_below.get(node, set()) | ({node} if is_shared else set())
+                for parent in dag.parents[node]:
+                    self._trees_below.setdefault(parent, set()).update(trees)
+
+    def total(self, size: Size) -> int:
+        return sum(map(_SIZES[size], self._weights))
+
+    def below(self, nodes: Sequence[int], size: Size) -> int:
+        """What the nodes and their descendants hold, with each weight counted once."""
+        if size not in self._sums:
+            self._sums[size] = self._forest.sum_below(self._add_up(size, self._places, len(self._forest.parents)))
+        sums = self._sums[size]
+        if len(nodes) == 1:  # The trees below one node cannot overlap.
+            return sums[nodes[0]] + sum(map(sums.__getitem__, self._trees_below.get(nodes[0], ())))
+        subtrees = set(nodes).union(*(self._trees_below.get(node, ()) for node in nodes))
+        return sum(sums[root] for root in self._forest.outermost(list(subtrees)))
+
+    @cached_property
+    def owned_params(self) -> list[int]:
+        """For each node. A tied parameter belongs to its first holder."""
+        return self._add_up("params", (weight.nodes[0] for weight in self._weights), self._node_count)
+
+    @cached_property
+    def params_below(self) -> list[int]:
+        """For each node."""
+        return [self.below([node], "params") for node in range(self._node_count)]
+
+    def _add_up(self, size: Size, places: Iterable[int], length: int) -> list[int]:
+        sums = [0] * length
+        for place, amount in zip(places, map(_SIZES[size], self._weights), strict=True):
+            sums[place] += amount
+        return sums
