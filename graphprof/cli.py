@@ -21,8 +21,8 @@ from graphprof.core.files import write_file
 from graphprof.render.cells import printable
 from graphprof.report import WHOLE_FORMATS, Report, report_format_for
 from graphprof.table import DIAGRAM_SUFFIXES, Diagram, Table
-from graphprof.views import comparison
-from graphprof.views.tables import VIEWS
+from graphprof.views.changes import regressions
+from graphprof.views.request import VIEWS
 
 _REGRESSION, _USER_ERROR = 1, 2
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -246,8 +246,8 @@ def compare(files: tuple[str, ...], by: str, metric: str | None, threshold: floa
     stems = [Path(file).stem for file in files]
     names = stems if len(set(stems)) == len(files) else files
     reports = {name: graphprof.load(file) for name, file in zip(names, files, strict=True)}
-    variants = {name: comparison.Variant(report._analysis, report.totals) for name, report in reports.items()}
-    failures = [] if threshold is None else comparison.regressions(variants, metric, threshold)
+    variants = {name: report._results for name, report in reports.items()}
+    failures = [] if threshold is None else regressions(variants, metric, threshold)
     output.write(graphprof.compare(reports, by=by, metric=metric if by == "node" else None, **output.options))
     for failure in failures:
         click.echo(printable(failure), err=True)

@@ -12,24 +12,26 @@ from typing import Any
 import networkx as nx
 
 from graphprof.core import storage, tvm
-from graphprof.core.analysis import Analysis
-from graphprof.core.errors import check_choice, check_count
+from graphprof.core.errors import check_choice
 from graphprof.core.files import FilePath, read_file, write_file
 from graphprof.core.focus import focus
 from graphprof.core.merge import merge as merge_recordings
 from graphprof.core.metrics import METRICS, read_all
 from graphprof.core.recording import Recording
-from graphprof.core.totals import Totals, totals_of
+from graphprof.core.totals import Results, Totals
 from graphprof.core.whatif import what_if
 from graphprof.render import sheets, traces
 from graphprof.render.cells import printable
 from graphprof.table import DIAGRAM_SUFFIXES, TABLE_SUFFIXES, Diagram, Table, format_for, render_grid
 from graphprof.views import comparison, footer
+from graphprof.views.budget import MAX_ROWS, check_max_rows
+from graphprof.views.changes import compared_metric
 from graphprof.views.columns import Choice, Where
-from graphprof.views.nodes import MAX_ROWS
+from graphprof.views.modelkit import modelkit_grid
 from graphprof.views.picture import make_picture
+from graphprof.views.request import ROW_OPTIONS, Request
 from graphprof.views.style import Style
-from graphprof.views.tables import Request, available_columns, make_grid, modelkit_grid
+from graphprof.views.tables import available_columns, make_grid
 
 WHOLE_FORMATS = ("json", "page", "trace", "tvm-json", "tvm-csv")
 _SUFFIXES = {**TABLE_SUFFIXES, **DIAGRAM_SUFFIXES, ".json": "json", ".html": "page"}
@@ -38,10 +40,11 @@ _SUFFIXES = {**TABLE_SUFFIXES, **DIAGRAM_SUFFIXES, ".json": "json", ".html": "pa
 class Report:
     """One recording, and every view of it."""
 
-    def __init__(self, recording: Recording) -> None:
-        self.__dict__["_recording"] = recording
-
     _recording: Recording
+    _results: Results
+
+    def __init__(self, recording: Recording) -> None:
+        self.__dict__.update(_recording=recording, _results=Results(recording))
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("a Report cannot be changed")
@@ -58,19 +61,15 @@ class Report:
     def __rich__(self) -> Table:
         return self.table()
 
-    @cached_property
-    def _analysis(self) -> Analysis:
-        return Analysis(self._recording)
-
-    @cached_property
+    @property
     def totals(self) -> Totals:
         """The whole run's figures as plain values: `report.totals.macs`."""
-        return totals_of(self._analysis)
+        return self._results.totals
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
         """The dependency DAG. Nodes carry every metric, and edges `calls` and `total_s`."""
-        analysis, recording = self._analysis, self._recording
+        analysis, recording = self._results.analysis, self._recording
         names = self.nodes
         cycles = [(names[source], names[target]) for source, target in analysis.dag.cycles]
         graph: nx.DiGraph[str] = nx.DiGraph(cycles=cycles, roots=[names[root] for root in recording.roots])
@@ -92,11 +91,11 @@ class Report:
 
     def columns(self, view: str = "tree") -> dict[str, str]:
         """The ids and headers of the columns that a view offers."""
-        return {id: heading.header for id, heading in available_columns(self._analysis, view).items()}
+        return {id: heading.header for id, heading in available_columns(self._results.analysis, view).items()}
 
     def overview(self) -> str:
         """The footer alone."""
-        return "\n".join(map(printable, footer.overview(self._analysis, self.totals)))
+        return "\n".join(map(printable, footer.overview(self._results)))
 
     def table(
         self,
@@ -123,7 +122,7 @@ class Report:
         units: "human" or "raw".
         """
         request = Request(view, columns, depth, where, sort, fold, max_rows)
-        return Table(make_grid(self._analysis, self.totals, request, _style(style, units)))
+        return Table(make_grid(self._results, request, _style(style, units)))
 
     def show(self) -> None:
         """Draw the default table, in colour on a terminal."""
@@ -131,16 +130,16 @@ class Report:
 
     def summary(self, print_table: bool = False, **options: Any) -> Any:
         """modelkit's table: see `Profiler.summary`."""
-        rows = {key: options.pop(key) for key in ("depth", "where", "max_rows", "fold") if key in options}
+        rows = {key: options.pop(key) for key in ROW_OPTIONS if key in options}
         request = Request(max_rows=MAX_ROWS if print_table else None)._replace(**rows)
         if options and not print_table:
             raise ValueError(
                 f"{', '.join(options)} would be ignored: a dict takes depth, where, max_rows and fold, "
                 "and the options for text need print_table=True"
             )
-        grid = modelkit_grid(self._analysis, self.totals, request)
+        grid = modelkit_grid(self._results, request)
         if print_table:
-            return render_grid(grid, options.pop("tablefmt", "simple"), options, floating=False)
+            return render_grid(grid, options.pop("tablefmt", "simple"), options)
         headers = ["Name", *(heading.header for heading in grid.headings)]
         return dict(zip(headers, sheets.columns_of(grid).values(), strict=True))
 
@@ -152,19 +151,19 @@ class Report:
         max_rows: int | None = MAX_ROWS,
     ) -> Diagram:
         """The graph as a picture, with the rows that the flat view would show."""
-        return Diagram(make_picture(self._analysis, Request("flat", None, depth, where, None, fold, max_rows)))
+        return Diagram(make_picture(self._results.analysis, Request("flat", None, depth, where, None, fold, max_rows)))
 
     def focus(self, name: str) -> Report:
         """The report re-rooted at one node."""
-        return Report(focus(self._analysis, self._analysis.node_named(name)))
+        return Report(focus(self._results.analysis, self._results.analysis.node_named(name)))
 
     def what_if(self, speedups: Mapping[str, float]) -> float:
         """The mean latency of a run, in seconds, if each named node and all below it were that many times faster."""
-        return what_if(self._analysis, speedups)
+        return what_if(self._results.analysis, speedups)
 
     def export_spans(self, tracer_provider: Any = None) -> int:
         """Send the kept runs to OpenTelemetry, a trace each. Gives the number of spans."""
-        return traces.export_spans(self._analysis, tracer_provider)
+        return traces.export_spans(self._results.analysis, tracer_provider)
 
     def render(self, format: str = "json") -> str:
         """The whole report as "json", an HTML "page", a Chrome "trace", "tvm-json" or "tvm-csv"."""
@@ -172,12 +171,12 @@ class Report:
         if format == "json":
             return storage.dumps(self._recording)
         if format == "trace":
-            return traces.chrome_trace(self._analysis)
+            return traces.chrome_trace(self._results.analysis)
         if format == "page":
             from graphprof.render.webpage import webpage
 
-            return webpage(self._analysis, self.totals)
-        document = tvm.to_tvm(self._analysis, self.totals)
+            return webpage(self._results)
+        document = tvm.to_tvm(self._results.analysis, self.totals)
         return json.dumps(document) if format == "tvm-json" else sheets.tvm_csv(document["calls"])
 
     def save(self, path: FilePath, format: str | None = None) -> None:
@@ -234,7 +233,7 @@ def compare(
     by: str = "variant",
     baseline: Any = None,
     columns: Choice = None,
-    extra: Mapping[str, Mapping[Any, Any]] | None = None,
+    extra: comparison.Extra | None = None,
     lower_is_better: Iterable[str] = (),
     metric: str | None = None,
     max_rows: int | None = MAX_ROWS,
@@ -252,18 +251,16 @@ def compare(
     if not isinstance(reports, Mapping) or not reports:
         raise TypeError("compare takes a dict of names and reports, such as {'before': a, 'after': b}")
     named = zip(map(str, reports), _checked(reports.values()), strict=True)
-    variants = {name: comparison.Variant(report._analysis, report.totals) for name, report in named}
+    variants = {name: report._results for name, report in named}
     first = next(iter(variants)) if baseline is None else str(baseline)
     check_choice("baseline", first, variants)
     look = _style(style, units)
     if by == "variant":
         if metric is not None or max_rows != MAX_ROWS:
             raise ValueError("metric and max_rows apply to by='node': choose a variant table's figures with columns")
-        own = {k: {str(n): v for n, v in d.items()} if isinstance(d, Mapping) else d for k, d in (extra or {}).items()}
-        return Table(comparison.variants_grid(variants, first, columns, own, lower_is_better, look))
+        return Table(comparison.variants_grid(variants, first, columns, extra or {}, lower_is_better, look))
     if len(variants) != 2 or extra or lower_is_better:
         raise ValueError("by='node' takes exactly two reports, and neither extra nor lower_is_better")
-    if max_rows is not None:
-        check_count("max_rows", max_rows, 1)
-    metric = metric or comparison.default_metric(variants.values())
-    return Table(comparison.nodes_grid({first: variants[first], **variants}, metric, columns, max_rows, look))
+    check_max_rows(max_rows)
+    compared = compared_metric(metric, variants.values())
+    return Table(comparison.nodes_grid({first: variants[first], **variants}, compared, columns, max_rows, look))

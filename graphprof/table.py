@@ -38,13 +38,13 @@ def _check_options(form: str, options: Iterable[str], allowed: Iterable[str] = (
         check_choice(f"option for {form}:", option, allowed)
 
 
-def render_grid(grid: Grid, tablefmt: str, options: dict[str, Any], *, floating: bool = True) -> str:
+def render_grid(grid: Grid, tablefmt: str, options: dict[str, Any]) -> str:
     if tablefmt in ("text", "csv"):
         _check_options(tablefmt, options)
         return text.plain(grid) if tablefmt == "text" else sheets.grid_csv(grid)
     if tablefmt in _LATEX:
         _check_options(tablefmt, options, latex.OPTIONS)
-        return latex.latex(grid, tablefmt, floating=floating, **options)
+        return latex.latex(grid, tablefmt, **options)
     if tablefmt in ("html", "unsafehtml"):
         _check_options(tablefmt, options, Numbers._fields)
         return html.html_table(grid, Numbers(**options))

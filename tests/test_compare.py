@@ -31,6 +31,12 @@ def test_variants_have_ratios_own_columns_and_the_best_in_bold(compile_latex):
         assert "against big" in " ".join(text.split()) and "Overfull" not in log
 
 
+def test_a_column_of_one_s_own_is_ranked_whatever_its_name():
+    extra = {"compression_ratio": {"a": 1.5, "b": 4.5}}
+    table = graphprof.compare({"a": timed(x=1), "b": timed(x=1)}, columns=list(extra), extra=extra)
+    assert "*4.5" in str(table) and "*1.5" not in str(table)
+
+
 def test_a_sweep_without_timing_compares_compute():
     reports = {size: graphprof.summary(torch.nn.Linear(4, 2), input_shape=(size, 4)) for size in (1, 8)}
     table = graphprof.compare(reports).to_dict()

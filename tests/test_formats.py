@@ -166,6 +166,12 @@ def test_latex_tables_of_any_length_fit_the_page(compile_latex, clock, rows):
     assert text.count("Name") == text.count("\f") >= 1 + rows // 100
 
 
+def test_latex_can_leave_an_unknown_cell_empty():
+    mixed = awkward_report().table(columns=["p50_s"], max_rows=3)
+    assert mixed.to_dict()["p50_s"][2] is None
+    assert r"more &  \\" in mixed.render("latex_booktabs", missingval="")
+
+
 def svg_texts(svg):
     return [element.text for element in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from typing import get_args
+
+from msgspec import Struct
 
 from graphprof.core.durations import Durations, pool
 from graphprof.core.errors import unknown
@@ -16,8 +18,10 @@ from graphprof.core.graph import Dag, Edge
 from graphprof.core.recording import NO_PARENT, Metering, OpCount, Recording, Timing
 from graphprof.core.weights import Size, WeightSums
 
+Value = int | float | str | None
 
-class Cost(NamedTuple):
+
+class Cost(Struct, frozen=True, gc=False):
     """The amounts that have exactly one owner."""
 
     ns: int = 0
@@ -27,8 +31,15 @@ class Cost(NamedTuple):
     params: int = 0
 
 
-def add_costs(costs: Iterable[Sequence[int]]) -> Cost:
-    return Cost(*map(sum, zip(*costs, strict=True)))
+def add_costs(costs: Iterable[Cost]) -> Cost:
+    ns = critical_ns = macs = flops = params = 0
+    for cost in costs:
+        ns += cost.ns
+        critical_ns += cost.critical_ns
+        macs += cost.macs
+        flops += cost.flops
+        params += cost.params
+    return Cost(ns, critical_ns, macs, flops, params)
 
 
 class Analysis:
@@ -125,8 +136,9 @@ class Analysis:
     def whole(self) -> Share:
         called = [self.node_of[index] for index in self.root_paths]
         net = add_costs([*self.own, Cost(params=self.weights.total("params"))])
+        roots = list(dict.fromkeys(called or self.recording.roots))
         # A proxy, so that a dropped report is freed at once and not by the collector.
-        share = Share(weakref.proxy(self), list(dict.fromkeys(called or self.recording.roots)), self.root_paths, net)
+        share = Share(weakref.proxy(self), roots, self.root_paths, net, self.root_paths)
         share.sizes.update({size: self.weights.total(size) for size in get_args(Size)})
         return share
 
@@ -134,8 +146,18 @@ class Analysis:
         """The node's calls on `paths`, by default on all of its paths."""
         if paths is None:
             paths = self.paths_of[node]
-        net = add_costs([Cost(params=self.weights.owned_params[node]), *map(self.own.__getitem__, paths)])
-        return Share(self, [node], paths, net, [index for index in paths if index in self.outermost])
+        return Share(self, [node], paths, self.net_cost(node, paths), [at for at in paths if at in self.outermost])
+
+    def net_cost(self, node: int, paths: Sequence[int]) -> Cost:
+        return add_costs([Cost(params=self.weights.owned_params[node]), *(self.own[path] for path in paths)])
+
+    def op_share(self, op: OpCount, cost: Cost) -> Share:
+        """An op has compute and an output shape, and is no node."""
+        share = Share(self, [], [], cost)
+        share.macs, share.flops, share.metered = cost.macs, cost.flops, op.known
+        calls = None if self.timed else op.calls
+        share.fixed = {"type": "op", "output_shape": op.output_shape, "net_params": 0, "calls": calls}
+        return share
 
 
 def _group(keys: Iterable[int], size: int) -> list[list[int]]:
@@ -150,7 +172,7 @@ class Share:
     """Some calls of some nodes: what a metric reads.
 
     `net` may hold more than these calls' own cost, since a row also owns what is hidden below it. `top` is
-    the part of `paths` that is not nested in the rest. `fixed` gives metric values outright.
+    the part of `paths` that is not nested in the rest. A `mixed` share lumps unlike nodes together.
     """
 
     def __init__(
@@ -160,14 +182,15 @@ class Share:
         paths: Sequence[int],
         net: Cost,
         top: Sequence[int] | None = None,
-        fixed: dict[str, Any] | None = None,
+        mixed: bool = False,
     ) -> None:
         self.analysis = analysis
         self.nodes = nodes
         self.paths = paths
-        self.top = top = paths if top is None else top
+        self.top = top = analysis.call_tree.outermost(paths) if top is None else top
         self.net = net
-        self.fixed = fixed or {}
+        self.mixed = mixed
+        self.fixed: Mapping[str, Value] = {}  # Values by metric id, for what no formula can tell.
         self.sizes: dict[Size, int] = {}
         calls = metered_calls = total_ns = macs = flops = 0
         for path in paths:
@@ -187,6 +210,7 @@ class Share:
         self.metered = (
             analysis.metered and bool(self.metered_calls or not self.calls) and not (opaque and not self.flops)
         )
+        self.sized = self.metered and bool(nodes)
 
     @property
     def timings(self) -> list[Timing]:

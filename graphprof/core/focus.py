@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from graphprof.core.analysis import Analysis
+from graphprof.core.critical import critical_from
 from graphprof.core.graph import reachable
 from graphprof.core.merge import PathTree, renumber_ops
 from graphprof.core.recording import NO_PARENT, Path, Recording, Run
@@ -14,8 +15,8 @@ def focus(analysis: Analysis, root: int) -> Recording:
     """Keep the calls of `root` and all below them. Per-run figures stay per run of the whole pipeline."""
     recording = analysis.recording
     tops = analysis.outermost.intersection(analysis.paths_of[root])
-    inside = analysis.call_tree.subtrees(tops)
-    called = {root, *(analysis.node_of[index] for index in inside)}
+    critical = critical_from(analysis, tops)
+    called = {root, *(analysis.node_of[index] for index in critical)}
     held = [
         [child for child in node.declares if (index, child) not in analysis.dag.cycles]
         for index, node in enumerate(recording.nodes)
@@ -23,14 +24,13 @@ def focus(analysis: Analysis, root: int) -> Recording:
     kept_nodes = reachable(called, ((node, child) for node, children in enumerate(held) for child in children))
     moved = {old: new for new, old in enumerate([root, *sorted(kept_nodes - {root})])}
 
-    critical = _critical_ns(analysis, tops, inside)
     tree = PathTree()
     placed: dict[int, int] = {}
     divisors: dict[int, int] = {}
     old_roots = _old_roots(analysis)
-    for index in inside:
+    for index, critical_ns in critical.items():
         path, is_top = recording.paths[index], index in tops
-        timing = replace(path.timing, critical_ns=critical[index], overhead_ns=0 if is_top else path.timing.overhead_ns)
+        timing = replace(path.timing, critical_ns=critical_ns, overhead_ns=0 if is_top else path.timing.overhead_ns)
         metering = replace(renumber_ops(path.metering, moved), under=old_roots[index] if is_top else "")
         parent = NO_PARENT if is_top else placed[path.parent]
         placed[index] = tree.add(Path(parent, moved[path.node], path.shapes, timing, metering))
@@ -66,24 +66,6 @@ def _old_roots(analysis: Analysis) -> list[str]:
         else:
             names.append(path.metering.under or (recording.nodes[path.node].name if several else ""))
     return names
-
-
-def _critical_ns(analysis: Analysis, tops: set[int], inside: list[int]) -> dict[int, int]:
-    paths = analysis.recording.paths
-    critical = {index: paths[index].timing.critical_ns for index in inside}
-    if sum(critical.values()) == sum(paths[index].timing.total_ns for index in tops):
-        return critical
-    # The old root did not always wait for the new one: share its time out by what each caller waited for.
-    for index in inside:
-        timing = paths[index].timing
-        if index in tops:
-            critical[index] = timing.total_ns
-        budget = critical[index]
-        for child in analysis.children[index]:
-            share = budget * paths[child].timing.waited_ns // max(timing.total_ns, 1)
-            critical[child] = min(share, critical[index])
-            critical[index] -= critical[child]
-    return critical
 
 
 def _split(run: Run, tops: set[int], placed: dict[int, int]) -> list[Run]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.graph import declaration_counts
 from graphprof.core.metrics import read_all
+from graphprof.core.recording import Recording
 
 _NOISY_SPREAD = 0.1  # IQR over median
 
@@ -18,7 +20,21 @@ class Totals(Mapping[str, Any]):
 
     __slots__ = ("_values",)
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    # Beside the metrics. docs/metrics.md explains them.
+    runs: int
+    metered_runs: int
+    noisy: bool | None
+    device_s: dict[str, float]
+    flops_per_mac: int
+    unknown_ops: dict[str, int]
+    per_path_params: int | None
+    tied: tuple[tuple[str, ...], ...]
+    unused: tuple[str, ...]
+    unused_params: int | None
+    optimizer_bytes: int | None
+    allocator_peak_bytes: int | None
+
+    def __init__(self, values: Mapping[str, object]) -> None:
         self._values = values
 
     def __getitem__(self, key: str) -> Any:
@@ -39,37 +55,64 @@ class Totals(Mapping[str, Any]):
         return f"Totals({', '.join(f'{key}={value!r}' for key, value in self.items() if value is not None)})"
 
 
-def totals_of(analysis: Analysis) -> Totals:
-    recording = analysis.recording
-    values = read_all(analysis.whole)
-    unknown_ops = Counter(f"{name} (outside any call)" for name in recording.outside_ops)
-    for index, metering in zip(analysis.node_of, analysis.meterings, strict=True):
-        if index in analysis.opaque_nodes and metering.calls and not (node := recording.nodes[index]).declares:
-            unknown_ops[f"{node.type} (outside torch)"] += metering.calls
-        for op in metering.ops:
-            if not op.known:
-                unknown_ops[op.name] += op.calls
-    device_ns: Counter[str] = Counter()
-    for index, cost in zip(analysis.node_of, analysis.own, strict=True) if analysis.timed else ():
-        device_ns[recording.nodes[index].device] += cost.ns
+class Results:
+    """A recording and what is derived from it, each on first use. Views of a whole report take one."""
 
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+
+    @cached_property
+    def analysis(self) -> Analysis:
+        return Analysis(self.recording)
+
+    @cached_property
+    def totals(self) -> Totals:
+        return _totals(self.analysis)
+
+
+def _totals(analysis: Analysis) -> Totals:
+    recording, whole = analysis.recording, analysis.whole
     parameters = [weight for weight in recording.weights or () if weight.kind != "buffer"]
-    routes = (declaration_counts(recording.nodes) if parameters else []).__getitem__
-    tied = [(weight, uses) for weight in parameters if (uses := sum(map(routes, weight.nodes))) > 1]
+    routes = declaration_counts(recording.nodes) if parameters else []
+    tied = [(weight, uses) for weight in parameters if (uses := sum([routes[node] for node in weight.nodes])) > 1]
+    repeated = sum(weight.elements * (uses - 1) for weight, uses in tied)
     unused = [weight for weight in parameters if not weight.used]
-    weighed, median, spread = analysis.weighed, values["p50_s"], values["iqr_s"]
-    values.update(
-        runs=recording.runs,
-        metered_runs=recording.metered_runs,
-        noisy=spread > _NOISY_SPREAD * median if spread is not None else None,
-        device_s={device: ns / 1e9 for device, ns in sorted(device_ns.items()) if ns},
-        flops_per_mac=recording.flops_per_mac,
-        unknown_ops=dict(sorted(unknown_ops.items())),
-        per_path_params=analysis.whole.size("params") + sum(w.elements * (n - 1) for w, n in tied) if weighed else None,
-        tied=tuple(weight.names for weight, _ in tied),
-        unused=tuple(weight.names[0] for weight in unused),
-        unused_params=sum(weight.elements for weight in unused) if weighed else None,
-        optimizer_bytes=recording.optimizer_bytes,
-        allocator_peak_bytes=recording.allocator_peak_bytes,
+    median, spread = whole.durations.percentile(50), whole.durations.iqr_ns
+    return Totals(
+        {
+            **read_all(whole),
+            "runs": recording.runs,
+            "metered_runs": recording.metered_runs,
+            "noisy": None if spread is None or median is None else spread > _NOISY_SPREAD * median,
+            "device_s": _seconds_by_device(analysis),
+            "flops_per_mac": recording.flops_per_mac,
+            "unknown_ops": _unknown_ops(analysis),
+            "per_path_params": whole.size("params") + repeated if analysis.weighed else None,
+            "tied": tuple(weight.names for weight, _ in tied),
+            "unused": tuple(weight.names[0] for weight in unused),
+            "unused_params": sum(weight.elements for weight in unused) if analysis.weighed else None,
+            "optimizer_bytes": recording.optimizer_bytes,
+            "allocator_peak_bytes": recording.allocator_peak_bytes,
+        }
     )
-    return Totals(values)
+
+
+def _unknown_ops(analysis: Analysis) -> dict[str, int]:
+    recording = analysis.recording
+    counts = Counter(f"{name} (outside any call)" for name in recording.outside_ops)
+    for path in recording.paths:
+        node = recording.nodes[path.node]
+        if node.opaque and path.metering.calls and not node.declares:
+            counts[f"{node.type} (outside torch)"] += path.metering.calls
+        for op in path.metering.ops:
+            if not op.known:
+                counts[op.name] += op.calls
+    return dict(sorted(counts.items()))
+
+
+def _seconds_by_device(analysis: Analysis) -> dict[str, float]:
+    recording = analysis.recording
+    device_ns: Counter[str] = Counter()
+    for path in recording.paths if analysis.timed else ():
+        device_ns[recording.nodes[path.node].device] += path.timing.net_ns
+    return {device: ns / 1e9 for device, ns in sorted(device_ns.items()) if ns}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphprof.views import units
-from graphprof.views.grid import Grid, Heading, Row
+from graphprof.views.grid import Cell, Grid, Heading, Row
 
 Formats = str | Sequence[str] | None
 LONE_UNDERSCORE = r"(?<![^\W_])_|_(?![^\W_])"  # One between letters starts no emphasis.
@@ -19,10 +19,6 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
-def is_text(heading: Heading) -> bool:
-    return heading.unit in ("text", "shape")
-
-
 class Numbers(NamedTuple):
     """tabulate's options for numbers. A list of formats begins with the name column's."""
 
@@ -30,7 +26,7 @@ class Numbers(NamedTuple):
     intfmt: Formats = None
     missingval: str = units.MISSING
 
-    def forced(self, value: Any, column: int) -> str | None:
+    def forced(self, value: Cell, column: int) -> str | None:
         if value is None:
             return self.missingval
         spec = self.floatfmt if type(value) is float else self.intfmt if type(value) is int else None
@@ -56,7 +52,7 @@ def format_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None)
             texts = [units.MISSING if value is None else f"{value:,.{given}f}" for value in values]
         elif grid.style.units == "human":
             texts = [units.human(value, unit, digits) for value in values]
-            if heading.id == "output_shape":  # The first output is the one that matters.
+            if heading.first_only:
                 texts = [text.partition("], ")[0] + "], ..." if "], " in text else text for text in texts]
         elif unit == "s":
             decimals = seconds_decimals(values)
@@ -72,7 +68,7 @@ def format_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None)
     return [list(cells) for cells in zip(*columns, strict=True)] if columns else [[] for _ in rows]
 
 
-def given_decimals(values: Sequence[Any]) -> int | None:
+def given_decimals(values: Sequence[Cell]) -> int | None:
     """The decimals of a column of short figures, such as accuracies, which are shown as they were given."""
     known = [value for value in values if value is not None]
     if all(type(value) in (int, float) and abs(value) < 1e9 for value in known):
@@ -82,7 +78,7 @@ def given_decimals(values: Sequence[Any]) -> int | None:
     return None
 
 
-def seconds_decimals(values: Sequence[Any]) -> int:
+def seconds_decimals(values: Sequence[Cell]) -> int:
     """Enough to give the smallest value two digits."""
     smallest = min((abs(value) for value in values if isinstance(value, float) and value), default=1.0)
     return min(max(units.decimals_for(smallest, 2), 3), 9)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
-from graphprof.render.cells import Numbers, format_rows, header_of, is_text, printable
+from graphprof.render.cells import Numbers, format_rows, header_of, printable
 from graphprof.views.grid import Grid
 
 _RULE = "1px solid rgba(128,128,128,.5)"
@@ -16,7 +16,7 @@ def text(value: str) -> str:
 
 
 def html_table(grid: Grid, numbers: Numbers | None = None) -> str:
-    sides = ["left", *("left" if is_text(heading) else "right" for heading in grid.headings)]
+    sides = ["left", *("left" if heading.is_text else "right" for heading in grid.headings)]
     headers = [grid.name_header, *(header_of(heading, grid) for heading in grid.headings)]
     head = "".join(f'<th style="{_CELL}{side}">{text(h)}</th>' for h, side in zip(headers, sides, strict=True))
     # The classes keep notebooks from reading dollar signs in names as mathematics.
@@ -29,8 +29,8 @@ def html_table(grid: Grid, numbers: Numbers | None = None) -> str:
     rows = [*grid.rows, *grid.shown_totals]
     for position, (row, cells) in enumerate(zip(rows, format_rows(grid, rows, numbers), strict=True)):
         bar = ""
-        if row.share and grid.style.bars:
-            bar = f";background:linear-gradient(90deg,rgba(239,101,72,.25) {row.share:.1%},transparent 0)"
+        if row.bar and grid.style.bars:
+            bar = f";background:linear-gradient(90deg,rgba(239,101,72,.25) {row.bar:.1%},transparent 0)"
         name = f'<td style="{_CELL}left;padding-left:{0.6 + 1.2 * row.depth:g}em{bar}">{text(row.label)}</td>'
         shown = [f"<b>{text(cell)}</b>" if index in row.best else text(cell) for index, cell in enumerate(cells)]
         rest = "".join(f'<td style="{_CELL}{side}">{cell}</td>' for cell, side in zip(shown, sides[1:], strict=True))

@@ -82,7 +82,6 @@ def latex(
     grid: Grid,
     tablefmt: str,
     *,
-    floating: bool = True,
     caption: str | None = None,
     label: str | None = None,
     siunitx: bool = False,
@@ -111,7 +110,7 @@ def latex(
         body.append(" & ".join([_name(row, bool(fit.name_width)), *cells]) + (r" \\" if cells else r" \tabularnewline"))
     layout = "{@{}" + (f"p{{{fit.name_width}pt}}" if fit.name_width else "l") + "".join(head.specs) + "@{}}"
 
-    floating = floating or wide or caption is not None or label is not None
+    floating = grid.floats or wide or caption is not None or label is not None
     if caption is None:
         caption = " ".join([escape(grid.caption), *(c.spread.sentence for c in columns if c.spread)])
     else:

@@ -6,9 +6,9 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from graphprof.render.cells import Numbers, format_rows, given_decimals, header_of, is_text, printable
+from graphprof.render.cells import Numbers, format_rows, given_decimals, header_of, printable
 from graphprof.views import units
 from graphprof.views.grid import Grid, Row
 
@@ -45,9 +45,9 @@ class Spread(NamedTuple):
     sentence: str
 
 
-_SPREADS = {
-    ("p50_s", "iqr_s"): Spread("({})", "Latency is the median, with the IQR in brackets."),
-    ("mean_s", "std_s"): Spread(r"$\pm$\,{}", r"Latency is the mean $\pm$ sd."),
+_SPREADS = {  # By the centre.
+    "p50_s": Spread("({})", "Latency is the median, with the IQR in brackets."),
+    "mean_s": Spread(r"$\pm$\,{}", r"Latency is the mean $\pm$ sd."),
 }
 
 
@@ -84,7 +84,7 @@ class _Scale(NamedTuple):
     decimals: int = 0
 
 
-def _scale(sizes: list[Any], unit: str, digits: int) -> _Scale:
+def _scale(sizes: list[float], unit: str, digits: int) -> _Scale:
     """The largest value gets `digits`, and the smallest one more decimal if it needs it."""
     if unit == "x":
         return _Scale(1.0, "\xd7", 2)
@@ -100,7 +100,7 @@ def _scale(sizes: list[Any], unit: str, digits: int) -> _Scale:
     return _Scale(factor, "1/s" if name == "/s" else name.replace("us", "\xb5s"), decimals)
 
 
-def _fixed(value: Any, decimals: int) -> str:
+def _fixed(value: float, decimals: int) -> str:
     """A value too small for the column's precision does not pass for zero."""
     step = 10.0**-decimals
     return f"<{step:.{decimals}f}" if 0 < value < step / 2 else f"{value:,.{decimals}f}"
@@ -114,15 +114,19 @@ def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column
         values = [row.values[index] for row in rows]
         cells = [line[index] for line in formatted]
         sizes = [abs(value) for value in values if type(value) in (int, float) and math.isfinite(value)]
-        numeric = not is_text(heading) and len(sizes) == sum(value is not None for value in values)
-        spread = _SPREADS.get((grid.headings[index - 1].id, heading.id)) if index else None
+        numeric = not heading.is_text and len(sizes) == sum(value is not None for value in values)
+        centre = grid.headings[index - 1].id if index else None
+        spread = _SPREADS[centre] if centre and heading.spread_of == centre else None
         settled = heading.unit in ("%", "change") or (heading.unit == "number" and given_decimals(values) is not None)
         if not spread:
             scalable = grid.style.units == "human" and numeric and any(sizes) and not settled
             scale = _scale(sizes, heading.unit, grid.style.digits) if scalable else None
         if scale:
             scaled = [None if value is None else value / scale.factor for value in values]
-            cells = [numbers.forced(value, index) or _fixed(value, scale.decimals) for value in scaled]
+            cells = [
+                numbers.missingval if value is None else numbers.forced(value, index) or _fixed(value, scale.decimals)
+                for value in scaled
+            ]
         columns.append(Column(header_of(heading, grid), scale.name if scale else "", cells, numeric, spread))
     return columns
 

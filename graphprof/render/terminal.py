@@ -11,7 +11,7 @@ from rich.console import ConsoleOptions, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from graphprof.render.cells import format_rows, header_of, is_text, printable
+from graphprof.render.cells import format_rows, header_of, printable
 from graphprof.views.grid import Grid, Row
 
 _BOXES = {"simple": box.SIMPLE_HEAD, "rounded": box.ROUNDED, "ascii": box.ASCII, "none": None}
@@ -33,8 +33,8 @@ def _guides(rows: Sequence[Row], ascii_only: bool) -> list[str]:
     return guides[::-1]
 
 
-def _bar(share: float | None, ascii_only: bool) -> str:
-    full, part = divmod(round(min(share or 0, 1) * _BAR_WIDTH * 8), 8)
+def _bar(share: float, ascii_only: bool) -> str:
+    full, part = divmod(round(min(share, 1) * _BAR_WIDTH * 8), 8)
     return "#" * (full + (part >= 4)) if ascii_only else "\u2588" * full + _EIGHTHS[part].strip()
 
 
@@ -42,7 +42,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
     style, rows = grid.style, [*grid.rows, *grid.shown_totals]
     accent = "" if style.color == "none" else style.color
     cells = [
-        [printable(cell if is_text(h) else cell.replace(" ", "")) for cell, h in zip(line, grid.headings, strict=True)]
+        [printable(cell if h.is_text else cell.replace(" ", "")) for cell, h in zip(line, grid.headings, strict=True)]
         for line in format_rows(grid, rows)
     ]
     headers = [printable(header_of(heading, grid)) for heading in grid.headings]
@@ -58,7 +58,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
         for row, guide in zip(rows, _guides(rows, options.ascii_only), strict=True)
     ]
     longest = max([cell_len(grid.name_header), *(name.cell_len for name in names)])
-    bars = style.bars and any(row.share for row in rows)
+    bars = style.bars and any(row.bar for row in rows)
     framed = style.box in ("rounded", "ascii")
     gap = 3 if framed else 2
 
@@ -69,7 +69,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
 
     dropped = []
     while widths and room() < min(longest, _NAME_WIDTH):
-        index = max(widths, key=lambda index: (is_text(grid.headings[index]), index))
+        index = max(widths, key=lambda index: (grid.headings[index].is_text, index))
         dropped.append(headers[index])
         del widths[index]
 
@@ -91,14 +91,12 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
         overflow="crop" if options.ascii_only else "ellipsis",
     )
     for index, width in widths.items():
-        table.add_column(
-            Text(headers[index]), justify="left" if is_text(grid.headings[index]) else "right", width=width
-        )
+        table.add_column(Text(headers[index]), justify="left" if grid.headings[index].is_text else "right", width=width)
     if bars:
         table.add_column(width=_BAR_WIDTH, style=accent)
     for position, (row, name, line) in enumerate(zip(rows, names, cells, strict=True)):
         shown = [Text(line[index], f"bold {accent}" if index in row.best else "") for index in widths]
-        bar = [Text(_bar(row.share, options.ascii_only))] if bars else []
+        bar = [Text(_bar(row.bar, options.ascii_only))] if bars else []
         table.add_row(
             name,
             *shown,

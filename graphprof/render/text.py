@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphprof.core.errors import check_choice
-from graphprof.render.cells import LONE_UNDERSCORE, Numbers, format_rows, header_of, is_text, printable
+from graphprof.render.cells import LONE_UNDERSCORE, Numbers, format_rows, header_of, printable
 from graphprof.views.grid import Grid
 
 _TABULATE_OPTIONS = (
@@ -34,7 +34,9 @@ def plain(grid: Grid) -> str:
         marked = [f"*{cell}" if index in row.best else cell for index, cell in enumerate(cells)] if row.best else cells
         table.append(["  " * row.depth + row.label, *marked])
     columns = []
-    for left, column in zip([True, *map(is_text, grid.headings)], zip(*table, strict=True), strict=True):
+    for left, column in zip(
+        [True, *(heading.is_text for heading in grid.headings)], zip(*table, strict=True), strict=True
+    ):
         cells = list(map(printable, column))
         widths = list(map(_width, cells))
         most = max(widths)
@@ -115,7 +117,7 @@ def through_tabulate(grid: Grid, tablefmt: str, options: dict[str, Any]) -> str:
     # The cells are finished strings, which tabulate must not read as numbers again.
     words, figures = options.pop("stralign", "left"), options.pop("numalign", "right")
     if table and "colglobalalign" not in options:
-        aligned = [words, *(words if is_text(heading) else figures for heading in grid.headings)]
+        aligned = [words, *(words if heading.is_text else figures for heading in grid.headings)]
         options.setdefault("colalign", ["right"] * (options.get("showindex") in (True, "always")) + aligned)
     if tablefmt == "tsv":
         options.update(colalign=None, stralign=None)

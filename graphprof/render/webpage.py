@@ -6,14 +6,15 @@ import json
 from importlib.resources import files
 from string import Template
 
-from graphprof.core.analysis import Analysis
-from graphprof.core.totals import Totals
-from graphprof.render.cells import format_rows, is_text
+from graphprof.core.metrics import METRICS
+from graphprof.core.totals import Results
+from graphprof.render.cells import format_rows
 from graphprof.render.html import text
 from graphprof.views import footer, nodes
 from graphprof.views.picture import make_picture
+from graphprof.views.request import Request
 from graphprof.views.style import Style
-from graphprof.views.tables import Request, make_grid
+from graphprof.views.tables import make_grid
 from graphprof.views.units import human
 
 _HEADLINES = [
@@ -26,15 +27,15 @@ _HEADLINES = [
 ]
 
 
-def webpage(analysis: Analysis, totals: Totals) -> str:
-    recording = analysis.recording
+def webpage(results: Results) -> str:
+    recording, analysis, totals = results.recording, results.analysis, results.totals
     columns = nodes.default_columns(analysis, flat=False)
     measures = [id for id in ("total_s", "flops") if totals[id]]
-    grid = make_grid(analysis, totals, Request(columns=[*columns, *measures], fold=False, max_rows=None), Style())
+    grid = make_grid(results, Request(columns=[*columns, *measures], fold=False, max_rows=None), Style())
     position = {heading.id: index for index, heading in enumerate(grid.headings)}
     picture = make_picture(analysis, Request(max_rows=24)) if grid.rows else None
     data = {
-        "columns": [[heading.header, is_text(heading)] for heading in grid.headings],
+        "columns": [[heading.header, heading.is_text] for heading in grid.headings],
         "measures": [["Time" if id == "total_s" else "FLOPs", position[id]] for id in measures],
         "rows": [
             [row.name, row.label, row.depth, row.muted, row.values, cells]
@@ -43,7 +44,7 @@ def webpage(analysis: Analysis, totals: Totals) -> str:
         "boxes": picture.boxes if picture else [],
         "arrows": picture.arrows if picture else [],
     }
-    bound = {id: "\u2265 " for id in ("macs", "flops") if totals.unknown_ops}
+    bound = {id: "\u2265 " for id, metric in METRICS.items() if metric.group == "compute" and totals.unknown_ops}
     cards = [
         f"<div><b>{bound.get(id, '')}{human(totals[id], unit)}</b>{label}</div>"
         for id, label, unit in _HEADLINES
@@ -55,7 +56,7 @@ def webpage(analysis: Analysis, totals: Totals) -> str:
         title=text(", ".join(recording.nodes[root].name for root in recording.roots)),
         machine=text(" \xb7 ".join(f"{key} {value}" for key, value in recording.configuration)),
         cards="".join(cards),
-        notes="".join(f"<li>{text(line)}</li>" for line in footer.overview(analysis, totals)),
+        notes="".join(f"<li>{text(line)}</li>" for line in footer.overview(results)),
         legend=text(picture.legend if picture else ""),
         style=style,
         script=script,

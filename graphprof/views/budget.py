@@ -1,15 +1,39 @@
-"""Keeping to a number of rows, by opening the tree where the cost is."""
+"""Keeping a tree or a list to a number of rows."""
 
 from __future__ import annotations
 
 import heapq
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from graphprof.views.entries import REST, Entry
+from graphprof.core.errors import check_count
+from graphprof.views.entries import Entry
 from graphprof.views.folding import combine
 
+MAX_ROWS = 48
+Item = TypeVar("Item")
+# Thresholds of `Entry.weight`.
 _SLIGHT = 0.01
 _HEAVY = 0.25
 _NEARLY_ALL = 0.9
+
+
+def check_max_rows(max_rows: int | None) -> None:
+    if max_rows is not None:
+        check_count("max_rows", max_rows, 1)
+
+
+def rest_label(count: int) -> str:
+    """Of the row that stands for those left out."""
+    return f"... {count:,} more"
+
+
+def trim_list(items: Sequence[Item], room: int | None, weight: Callable[[Item], float] | None = None) -> list[Item]:
+    """The first items that fit or, with `weight`, the weightiest. They keep their order."""
+    if weight is None or room is None:
+        return list(items[:room])
+    kept = heapq.nlargest(room, range(len(items)), key=lambda at: weight(items[at]))
+    return [items[at] for at in sorted(kept)]
 
 
 def _skip_wrappers(tops: list[Entry]) -> None:
@@ -18,17 +42,17 @@ def _skip_wrappers(tops: list[Entry]) -> None:
     for parent in pending:
         for index, entry in enumerate(parent.children):
             while entry.children and entry.repeats == 1:
-                heir = max(entry.children, key=lambda child: child.weight)
-                others = sum(child.weight for child in entry.children) - heir.weight
-                if heir.weight <= _NEARLY_ALL * max(entry.weight, heir.weight + others):
+                main = max(entry.children, key=lambda child: child.weight)
+                others = sum(child.weight for child in entry.children) - main.weight
+                if main.weight <= _NEARLY_ALL * max(entry.weight, main.weight + others):
                     break
-                if heir.stem:
-                    heir.stem, heir.label = entry.stem, f"{entry.label}.{heir.label}"
-                entry = parent.children[index] = heir
+                if main.stem:
+                    main.stem, main.label = entry.stem, f"{entry.label}.{main.label}"
+                entry = parent.children[index] = main
         pending += parent.children
 
 
-def trim(tops: list[Entry], max_rows: int, flat: bool) -> list[Entry]:
+def trim_tree(tops: list[Entry], max_rows: int, flat: bool) -> list[Entry]:
     """Show roots first, then their children, then the costliest of the rest. Siblings left over share one row."""
     _skip_wrappers(tops)
     above = Entry("", [], [])
@@ -68,8 +92,8 @@ def trim(tops: list[Entry], max_rows: int, flat: bool) -> list[Entry]:
         elif flat and entry is not above and entry not in tops and sum(child.weight for child in rest) < _SLIGHT:
             entry.children = [child for child in entry.children if child in shown]
         elif len(rest) > 1:
-            row = combine(rest, f"... {sum(child.repeats for child in rest):,} more")
-            row.kind, row.stem = REST, f"{entry.name} " if entry.name else ""
+            row = combine(rest, rest_label(sum(child.repeats for child in rest)))
+            row.kind, row.stem = "rest", f"{entry.name} " if entry.name else ""
             entry.children = [child for child in entry.children if child in shown] + [row]
         pending += entry.children
     return above.children

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+from graphprof.core.analysis import Share
 from graphprof.core.errors import check_choice, unknown
 from graphprof.core.metrics import METRICS
-from graphprof.views.grid import Heading
+from graphprof.views.grid import METRIC_HEADINGS, Cell, Heading
 from graphprof.views.style import Style
 
 BUNDLES = {
@@ -18,7 +19,7 @@ BUNDLES = {
     "parameters": ("params", "net_params", "trainable_params", "param_bytes"),
 }
 UNITS = ("number", "count", "amount", "s", "B", "%", "/s", "FLOP/s", "x", "text")
-METRIC_HEADINGS = {metric.id: Heading(metric.id, metric.header, metric.unit) for metric in METRICS.values()}
+Item = TypeVar("Item")
 
 
 class Cells:
@@ -26,11 +27,11 @@ class Cells:
 
     __slots__ = ("_known", "_read", "_saw_unknown", "name")
 
-    def __init__(self, name: str, read: Callable[[str], Any], known: Mapping[str, Heading]) -> None:
+    def __init__(self, name: str, read: Callable[[str], Cell], known: Mapping[str, Heading]) -> None:
         self.name, self._read, self._known = name, read, known
         self._saw_unknown = False
 
-    def __getitem__(self, column: str) -> Any:
+    def __getitem__(self, column: str) -> Cell:
         if column == "name":
             return self.name
         if column not in self._known:
@@ -39,13 +40,17 @@ class Cells:
         self._saw_unknown |= value is None
         return value
 
-    def __getattr__(self, column: str) -> Any:
+    def __getattr__(self, column: str) -> Cell:
         if column.startswith("_"):
             raise AttributeError(column)
         return self[column]
 
 
-def evaluate(function: Callable[[Cells], Any], cells: Cells) -> Any:
+def cells_of(name: str, share: Share) -> Cells:
+    return Cells(name, lambda column: METRICS[column].read(share), METRIC_HEADINGS)
+
+
+def evaluate(function: Callable[[Cells], Cell], cells: Cells) -> Cell:
     """What is computed from an unknown value, or divided by zero, is unknown."""
     cells._saw_unknown = False
     try:
@@ -62,13 +67,13 @@ class Column(NamedTuple):
     """A column of your own: `Column("Cost", "macs")` renames, `Column("Per call", function)` computes."""
 
     header: str
-    source: str | Callable[[Cells], Any]
+    source: str | Callable[[Cells], Cell]
     unit: str | None = None
 
 
 Choice = str | Column | Iterable[str | Column] | None
-Where = str | Callable[[Cells], Any]
-Formula = Callable[[Cells], Any]
+Where = str | Callable[[Cells], Cell]
+Formula = Callable[[Cells], Cell]
 Chosen = list[tuple[Heading, Formula | None]]
 
 
@@ -110,10 +115,11 @@ def _own_column(column: Column, available: Mapping[str, Heading]) -> tuple[Headi
             raise ValueError("'name' is the first column of every table: choose another header")
         return Heading(column.header, column.header, column.unit or "number"), column.source
     check_choice("column", column.source, available)
-    return Heading(column.source, column.header, column.unit or available[column.source].unit), None
+    source = available[column.source]
+    return source._replace(header=column.header, unit=column.unit or source.unit), None
 
 
-def values_of(chosen: Chosen, cells: Cells) -> list[Any]:
+def values_of(chosen: Chosen, cells: Cells) -> list[Cell]:
     return [cells._read(h.id) if function is None else evaluate(function, cells) for h, function in chosen]
 
 
@@ -131,16 +137,17 @@ def matcher(where: Where) -> Callable[[Cells], bool]:
     return matches
 
 
-def sorter(sort: str, available: Mapping[str, Heading]) -> Callable[[list[Any], Callable[[Any], Cells]], list[Any]]:
+class Order:
     """Numbers sort largest first and text from A; "+name" or "-name" forces the direction. Unknowns go last."""
-    column = sort.lstrip("+-") if isinstance(sort, str) else sort
-    check_choice("sort column", column, ["order", "name", *available])
-    is_text = column in ("name", "order") or available[column].unit in ("text", "shape")
-    descending = sort[0] == "-" or (sort[0] != "+" and not is_text)
 
-    def arrange(items: list[Any], cells_of: Callable[[Any], Cells]) -> list[Any]:
-        keyed = [(at if column == "order" else cells_of(item)[column], item) for at, item in enumerate(items)]
-        known = sorted((pair for pair in keyed if pair[0] is not None), key=lambda pair: pair[0], reverse=descending)
+    def __init__(self, sort: str, available: Mapping[str, Heading]) -> None:
+        self._column = column = sort.lstrip("+-") if isinstance(sort, str) else sort
+        check_choice("sort column", column, ["order", "name", *available])
+        is_text = column in ("name", "order") or available[column].is_text
+        self._descending = sort[0] == "-" or (sort[0] != "+" and not is_text)
+
+    def sorted(self, items: Sequence[Item], cells: Callable[[Item], Cells]) -> list[Item]:
+        keyed = [(at if self._column == "order" else cells(item)[self._column], item) for at, item in enumerate(items)]
+        known = [pair for pair in keyed if pair[0] is not None]
+        known.sort(key=lambda pair: pair[0], reverse=self._descending)
         return [item for _, item in known] + [item for key, item in keyed if key is None]
-
-    return arrange

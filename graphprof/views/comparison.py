@@ -2,210 +2,176 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis, Share
 from graphprof.core.errors import check_choice
-from graphprof.core.metrics import METRICS
-from graphprof.core.totals import Totals
-from graphprof.views import footer
-from graphprof.views.columns import METRIC_HEADINGS, Cells, Choice, choose, values_of
-from graphprof.views.grid import Grid, Heading, Row
+from graphprof.core.metrics import METRICS, Metric
+from graphprof.core.totals import Results
+from graphprof.views import budget, footer
+from graphprof.views.changes import change, per_run
+from graphprof.views.columns import Cells, Choice, choose, values_of
+from graphprof.views.grid import METRIC_HEADINGS, Cell, Grid, Heading, Row
 from graphprof.views.style import Style
 
-COMPARABLE = [id for id, metric in METRICS.items() if metric.unit not in ("text", "shape", "%") and "rank" not in id]
-_HIGHER_IS_BETTER = {"throughput", "flops_per_s", "speedup"}
-_UNRANKED = {"calls", "iqr_s", "std_s"}
-_SUMMED_OVER_RUNS = {"total_s", "net_s", "calls", "errors"}
-_RESOLUTION = 0.01  # Of the percentiles.
+Extra = Mapping[str, Mapping[Cell, Cell]]  # The user's own columns: by header, then by variant.
+_VARIANT_HEADINGS = {**METRIC_HEADINGS, "speedup": Heading("speedup", "Speed-up", "x", better="higher")}
+_USUAL_COLUMNS = ("params", "param_bytes", "macs", "p50_s", "iqr_s", "speedup", "throughput", "peak_bytes")
 
 
-class Variant(NamedTuple):
-    analysis: Analysis
-    totals: Totals
-
-
-class Change(NamedTuple):
-    before: float | None
-    after: float | None
-    percent: float | None
-    verdict: str  # same, noise, better, worse, unsure or empty.
-    harm: float = 0.0  # `percent`, signed so that worse is positive.
-
-
-def _value(share: Share, metric: str) -> float | None:
-    value = METRICS[metric].read(share)
-    recording = share.analysis.recording
-    runs = recording.runs if share.analysis.timed else recording.metered_runs
-    return value / runs if value is not None and runs and metric in _SUMMED_OVER_RUNS else value
-
-
-def change(before: Share, after: Share, metric: str) -> Change:
-    """A change in time is noise if it is within the larger of the two IQRs, each taken relative to its median."""
-    old, new = _value(before, metric), _value(after, metric)
-    if old is None or new is None:
-        return Change(old, new, None, "")
-    if old == new:
-        return Change(old, new, 0.0, "same")
-    percent = 100 * (new - old) / old if old else None
-    worse = (new > old) != (metric in _HIGHER_IS_BETTER)
-    verdict = "worse" if worse else "better"
-    if METRICS[metric].unit in ("s", "/s", "FLOP/s") and _value(before, "calls") == _value(after, "calls"):
-        spreads = [
-            (side.durations.iqr_ns, side.durations.percentile(50), v) for side, v in ((before, old), (after, new))
-        ]
-        bands = [value * max(iqr / median, _RESOLUTION) for iqr, median, value in spreads if iqr is not None and median]
-        verdict = "unsure" if not bands else "noise" if abs(new - old) <= max(bands) else verdict
-    size = float("inf") if percent is None else abs(percent)
-    return Change(old, new, percent, verdict, size if worse else -size)
-
-
-def default_metric(variants: Iterable[Variant]) -> str:
-    return "p50_s" if all(variant.analysis.timed for variant in variants) else "macs"
-
-
-def regressions(variants: Mapping[str, Variant], metric: str | None, threshold: float) -> list[str]:
-    """A sentence for each variant that is more than `threshold` percent worse than the first, beyond noise."""
-    (baseline, first), *others = variants.items()
-    metric = metric or default_metric([first])
-    check_choice("metric", metric, COMPARABLE)
-    found = []
-    for name, variant in others:
-        result = change(first.analysis.whole, variant.analysis.whole, metric)
-        if not result.verdict:
-            raise ValueError(f"{metric} was not measured in {baseline if result.before is None else name}")
-        if result.verdict != "noise" and result.harm > threshold:
-            found.append(f"{name}: {metric} is {result.harm:.1f}% worse than in {baseline} (limit {threshold:g}%)")
-    return found
-
-
-def _conditions(variants: Mapping[str, Variant]) -> list[str]:
-    if len({variant.analysis.recording.flops_per_mac for variant in variants.values()}) > 1:
+def _conditions(variants: Mapping[str, Results]) -> list[str]:
+    if len({variant.recording.flops_per_mac for variant in variants.values()}) > 1:
         raise ValueError("cannot compare reports that count FLOPs differently: their flops_per_mac differ")
-    each = {name: footer.conditions(*variant) for name, variant in variants.items()}
+    each = {name: footer.conditions(variant) for name, variant in variants.items()}
     common = [sentence for sentence in next(iter(each.values())) if all(sentence in own for own in each.values())]
     return common + [f"{name}: {s}" for name, own in each.items() for s in own if s not in common]
 
 
 def variants_grid(
-    variants: Mapping[str, Variant],
+    variants: Mapping[str, Results],
     baseline: str,
     columns: Choice,
-    extra: Mapping[str, Mapping[str, Any]],
+    extra: Extra,
     lower_is_better: Iterable[str],
     style: Style,
 ) -> Grid:
-    headings = {**METRIC_HEADINGS, "speedup": Heading("speedup", "Speed-up", "x")}
-    records = {name: dict(variant.totals) for name, variant in variants.items()}
-    for header, by_variant in extra.items():
-        if header in headings or header == "name" or not isinstance(by_variant, Mapping):
-            raise ValueError(f"extra[{header!r}] must have a header of its own, and map variant names to values")
-        for name, value in by_variant.items():
-            check_choice(f"variant in extra[{header!r}]:", name, variants)
-            number = float(value) if hasattr(value, "item") or not isinstance(value, int | str | None) else value
-            records[name][header] = number
-        is_text = any(isinstance(value, str) for value in by_variant.values())
-        headings[header] = Heading(header, header, "text" if is_text else "number")
-    lower = [lower_is_better] if isinstance(lower_is_better, str) else list(lower_is_better)
-    for header in lower:
-        check_choice("column in lower_is_better:", header, extra)
-    base = records[baseline]
-    for id in [*COMPARABLE, *(header for header in extra if headings[header].unit == "number")]:
-        headings[f"{id}_ratio"] = Heading(f"{id}_ratio", f"{headings[id].header} ratio", "x")
-        for record in records.values():
-            record[f"{id}_ratio"] = record[id] / base[id] if record.get(id) is not None and base.get(id) else None
-    for record in records.values():
-        record["speedup"] = 1 / record["p50_s_ratio"] if record["p50_s_ratio"] else None
+    figures = {name: dict(variant.totals) for name, variant in variants.items()}
+    own = _add_extra(figures, extra, lower_is_better)
+    compared = [METRIC_HEADINGS[id] for id, metric in METRICS.items() if metric.comparable]
+    ratios = _add_ratios(figures, figures[baseline], compared + [heading for heading in own if not heading.is_text])
+    headings = {heading.id: heading for heading in (*_VARIANT_HEADINGS.values(), *own, *ratios)}
+    headings["p50_s"] = headings["p50_s"]._replace(header="Latency")
 
-    usual = ["params", "param_bytes", "macs", "p50_s", "iqr_s", "speedup", "throughput", "peak_bytes"]
-    default = [id for id in usual if any(record[id] is not None for record in records.values())]
+    default = [id for id in _USUAL_COLUMNS if any(row[id] is not None for row in figures.values())]
     if "speedup" not in default and "macs" in default:
         default.insert(default.index("macs") + 1, "macs_ratio")
-    headings["p50_s"] = headings["p50_s"]._replace(header="Latency")
     chosen = choose(columns, headings, [*default, *extra], style)
-    table = [values_of(chosen, Cells(name, record.get, headings)) for name, record in records.items()]
+    shown = [heading for heading, _ in chosen]
+    table = {name: values_of(chosen, Cells(name, row.get, headings)) for name, row in figures.items()}
+    best = {at: _best(heading, [values[at] for values in table.values()]) for at, heading in enumerate(shown)}
+    ranked = {at: value for at, value in best.items() if value is not None}
+    rows = [
+        Row(name, name, values, best=frozenset(at for at, value in ranked.items() if values[at] == value))
+        for name, values in table.items()
+    ]
 
-    higher = _HIGHER_IS_BETTER | (extra.keys() - lower)
-    best: list[set[int]] = [set() for _ in table]
-    for index, (heading, formula) in enumerate(chosen):
-        id = heading.id.removesuffix("_ratio")
-        known = {row[index] for row in table if isinstance(row[index], Real)}
-        if len(known) > 1 and formula is None and id not in _UNRANKED and heading.unit != "%":
-            winner = max(known) if id in higher else min(known)
-            for marks, row in zip(best, table, strict=True):
-                marks.update([index] if row[index] == winner else [])
-    rows = [Row(n, n, values, best=frozenset(marks)) for n, values, marks in zip(records, table, best, strict=True)]
-    ratios = any(heading.unit == "x" for heading, _ in chosen)
-    sentences = [*([f"Ratios are against {baseline}."] if ratios else []), *_conditions(variants)]
+    against = [f"Ratios are against {baseline}."] if any(heading.unit == "x" for heading in shown) else []
+    sentences = against + _conditions(variants)
     noisy = [name for name, variant in variants.items() if variant.totals.noisy]
     notes = [*sentences, *([f"Noisy timings: {', '.join(noisy)}."] if noisy else [])]
     caption = " ".join([f"Comparison of {', '.join(variants)}; the best is in bold.", *sentences])
-    return Grid([heading for heading, _ in chosen], rows, style, (), notes, caption, "Variant")
+    return Grid(shown, rows, style, footer=notes, caption=caption, name_header="Variant")
+
+
+def _add_extra(figures: dict[str, dict[str, Cell]], extra: Extra, lower_is_better: Iterable[str]) -> list[Heading]:
+    lower = [lower_is_better] if isinstance(lower_is_better, str) else list(lower_is_better)
+    headings = []
+    for header, by_variant in extra.items():
+        if header in _VARIANT_HEADINGS or header == "name" or not isinstance(by_variant, Mapping):
+            raise ValueError(f"extra[{header!r}] must have a header of its own, and map variant names to values")
+        for name, value in by_variant.items():
+            check_choice(f"variant in extra[{header!r}]:", str(name), figures)
+            is_plain = isinstance(value, int | str | None) and not hasattr(value, "item")
+            figures[str(name)][header] = value if is_plain else float(value)
+        unit = "text" if any(isinstance(value, str) for value in by_variant.values()) else "number"
+        headings.append(Heading(header, header, unit, better="lower" if header in lower else "higher"))
+    for header in lower:
+        check_choice("column in lower_is_better:", header, extra)
+    return headings
+
+
+def _add_ratios(figures: dict[str, dict[str, Cell]], base: dict[str, Cell], compared: list[Heading]) -> list[Heading]:
+    for row in figures.values():
+        for id in (heading.id for heading in compared):
+            row[f"{id}_ratio"] = row[id] / base[id] if row.get(id) is not None and base.get(id) else None
+        row["speedup"] = 1 / row["p50_s_ratio"] if row["p50_s_ratio"] else None
+    return [
+        Heading(f"{heading.id}_ratio", f"{heading.header} ratio", "x", better=heading.better) for heading in compared
+    ]
+
+
+def _best(heading: Heading, values: Sequence[Cell]) -> Cell:
+    """The winning value, if the column is ranked and its values differ."""
+    known = {value for value in values if isinstance(value, Real)}
+    if heading.better is None or len(known) < 2:
+        return None
+    return max(known) if heading.better == "higher" else min(known)
+
+
+class _NodeChange(NamedTuple):
+    """The fields after the name are the ids of the columns."""
+
+    name: str
+    before: float | None = None
+    after: float | None = None
+    change_pct: float | None = None
+    calls_before: float | None = None
+    calls_after: float | None = None
+    status: str | None = None
+
+    @property
+    def changed(self) -> bool:
+        return self.status not in ("same", "noise", None)
+
+    def impact(self, metric: Metric) -> float:
+        """How much of a run has changed: the time of one call counts once for each call."""
+        before, after = self.before or 0, self.after or 0
+        if metric.unit == "s" and not metric.over_runs:
+            before, after = before * (self.calls_before or 0), after * (self.calls_after or 0)
+        return abs(after - before)
+
+
+def _node_change(name: str, was: Share | None, now: Share | None, metric: Metric) -> _NodeChange:
+    calls_before, calls_after = (None if share is None else per_run(share, METRICS["calls"]) for share in (was, now))
+    if was is None or now is None:
+        before, after = (None if share is None else per_run(share, metric) for share in (was, now))
+        return _NodeChange(name, before, after, None, calls_before, calls_after, "removed" if was else "added")
+    found = change(was, now, metric)
+    status: str | None = found.verdict
+    if calls_before != calls_after:
+        status = "more calls" if (calls_after or 0) > (calls_before or 0) else "fewer calls"
+    return _NodeChange(name, found.before, found.after, found.percent, calls_before, calls_after, status)
+
+
+def _shares_by_name(analysis: Analysis) -> dict[str, Share]:
+    return {analysis.recording.nodes[node].name: analysis.share(node) for node in dict.fromkeys(analysis.node_of)}
 
 
 def nodes_grid(
-    variants: Mapping[str, Variant], metric: str, columns: Choice, max_rows: int | None, style: Style
+    variants: Mapping[str, Results], metric: Metric, columns: Choice, max_rows: int | None, style: Style
 ) -> Grid:
     """`variants` holds the baseline, then the other."""
-    check_choice("metric", metric, COMPARABLE)
-    (old_name, (old, _)), (new_name, (new, _)) = variants.items()
-    sides = []
-    for analysis in (old, new):
-        nodes = analysis.recording.nodes
-        sides.append({nodes[n].name: analysis.share(n) for n in dict.fromkeys(analysis.node_of)})
-    before, after = sides
+    (old_name, old), (new_name, new) = variants.items()
+    before, after = _shares_by_name(old.analysis), _shares_by_name(new.analysis)
     if len(old.recording.roots) == len(new.recording.roots) == 1:  # A lone root is the whole, whatever its name.
-        old_root, new_root = (a.recording.nodes[a.recording.roots[0]].name for a in (old, new))
+        old_root, new_root = (side.recording.nodes[side.recording.roots[0]].name for side in (old, new))
         if new_root not in before:
             before = {new_root if name == old_root else name: share for name, share in before.items()}
+    nodes = [_node_change(name, before.get(name), after.get(name), metric) for name in {**before, **after}]
+    nodes.sort(key=lambda node: (not node.changed, -node.impact(metric)))
 
-    records = []
-    for name in {**before, **after}:
-        was, now = before.get(name), after.get(name)
-        record: dict[str, Any] = {"name": name}
-        for side, share in (("before", was), ("after", now)):
-            if share is not None:
-                record[f"calls_{side}"] = _value(share, "calls")
-        if was is None:
-            record.update(after=_value(after[name], metric), status="added")
-        elif now is None:
-            record.update(before=_value(was, metric), status="removed")
-        else:
-            found = change(was, now, metric)
-            record.update(before=found.before, after=found.after, change_pct=found.percent)
-            record["status"] = found.verdict or None
-            if record["calls_before"] != record["calls_after"]:
-                record["status"] = "more calls" if record["calls_after"] > record["calls_before"] else "fewer calls"
-        records.append(record)
-
-    def impact(record: dict[str, Any]) -> tuple[bool, float]:
-        per_call = METRICS[metric].unit == "s" and metric not in _SUMMED_OVER_RUNS
-        was, now = (
-            (record.get(s) or 0) * (record.get(f"calls_{s}", 0) if per_call else 1) for s in ("before", "after")
-        )
-        return record["status"] in ("same", "noise", None), -abs(now - was)
-
-    records.sort(key=impact)
-    unit, header = METRICS[metric].unit, METRICS[metric].header
     listed = [
-        Heading("before", old_name, unit),
-        Heading("after", new_name, unit),
+        Heading("before", old_name, metric.unit),
+        Heading("after", new_name, metric.unit),
         Heading("change_pct", "Change %", "change"),
         Heading("calls_before", "Calls before", "count"),
         Heading("calls_after", "Calls after", "count"),
         Heading("status", "Status", "text"),
     ]
     headings = {heading.id: heading for heading in listed}
-    recounted = any("calls" in (record["status"] or "") for record in records)
+    recounted = any("calls" in (node.status or "") for node in nodes)
     chosen = choose(columns, headings, [id for id in headings if recounted or "calls" not in id], style)
-    rows = [Row(r["name"], r["name"], values_of(chosen, Cells(r["name"], r.get, headings))) for r in records[:max_rows]]
-    notes = [f"{header}{' per run' if metric in _SUMMED_OVER_RUNS else ''} of each node, largest changes first."]
-    if unit == "s":
+    rows = [
+        Row(node.name, node.name, values_of(chosen, Cells(node.name, node._asdict().get, headings)))
+        for node in budget.trim_list(nodes, max_rows)
+    ]
+    notes = [f"{metric.header}{' per run' if metric.over_runs else ''} of each node, largest changes first."]
+    if metric.unit == "s":
         notes.append("A change within the larger IQR is noise; with single calls it is unsure.")
     caption = " ".join(notes + _conditions(variants))
-    if rest := records[len(rows) :]:
-        changed = sum(not impact(record)[0] for record in rest)
-        notes.append(f"Of {len(records):,} nodes, {len(rest):,} are left out; {changed:,} of those changed.")
-    return Grid([heading for heading, _ in chosen], rows, style, (), notes, caption)
+    if rest := nodes[len(rows) :]:
+        changed = sum(node.changed for node in rest)
+        notes.append(f"Of {len(nodes):,} nodes, {len(rest):,} are left out; {changed:,} of those changed.")
+    return Grid([heading for heading, _ in chosen], rows, style, footer=notes, caption=caption)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.recording import OpCount
 
-NODE, OP, REST = "node", "op", "rest"
+Kind = Literal["node", "op", "rest"]  # "rest" stands for the siblings that were left out.
 Step = TypeVar("Step")
 
 
@@ -21,7 +21,7 @@ class Entry:
     shape = 0  # Equal for entries of the same structure.
     weight = 0.0  # Its largest share of the time, the compute or the parameters.
 
-    def __init__(self, label: str, nodes: list[int], paths: list[int], kind: str = NODE) -> None:
+    def __init__(self, label: str, nodes: list[int], paths: list[int], kind: Kind = "node") -> None:
         self.label = label
         self.nodes = nodes
         self.paths = paths
@@ -147,7 +147,7 @@ def add_ops(analysis: Analysis, tops: list[Entry], room: int, depth: int | None)
     for entry, ops in found:
         rows = []
         for path, op in ops:
-            row = Entry(op.name, [], [path], OP)
+            row = Entry(op.name, [], [path], "op")
             row.op, row.stem = op, f"{entry.name}:"
             rows.append((op.after, row))
         entry.children = in_execution_order([(child.nodes[0], child) for child in entry.children], rows)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from graphprof.core.analysis import Analysis
+from graphprof.core.metrics import percent
 from graphprof.core.recording import NO_PARENT
-from graphprof.core.totals import Totals
+from graphprof.core.totals import Results, Totals
 from graphprof.views.units import human, raw
 
 _NAMED = 3
-_NOTABLE_OVERHEAD = 0.02
+_NOTABLE_OVERHEAD_PCT = 2
 
 
 def _some(names: Sequence[str]) -> str:
@@ -64,12 +65,12 @@ def _latency(analysis: Analysis, totals: Totals) -> Iterator[str]:
     if len(totals.device_s) > 1:
         yield "Devices: " + ", ".join(f"{device} {human(s, 's')}" for device, s in totals.device_s.items())
     overhead_ns = sum(path.timing.overhead_ns for path in analysis.recording.paths if path.parent != NO_PARENT)
-    if overhead_ns > _NOTABLE_OVERHEAD * analysis.root_ns > 0:
-        share = min(100 * overhead_ns / analysis.root_ns, 100)
+    if (share := min(percent(overhead_ns, analysis.root_ns) or 0, 100)) > _NOTABLE_OVERHEAD_PCT:
         yield f"Overhead: recording is at least {share:.0f}% of these times; Profiler(layers=...) records less"
 
 
-def overview(analysis: Analysis, totals: Totals) -> list[str]:
+def overview(results: Results) -> list[str]:
+    analysis, totals = results.analysis, results.totals
     lines = []
     if totals.input_shape:
         lines.append(f"Input: {totals.input_shape}{' (made up)' if analysis.recording.made_up_input else ''}")
@@ -92,8 +93,9 @@ def overview(analysis: Analysis, totals: Totals) -> list[str]:
     return lines or ["Nothing has been recorded yet."]
 
 
-def conditions(analysis: Analysis, totals: Totals) -> list[str]:
+def conditions(results: Results) -> list[str]:
     """Sentences for a caption: the input, the hardware and the FLOP convention."""
+    analysis, totals = results.analysis, results.totals
     settings = dict(analysis.recording.configuration)
     sentences = [f"Input: {totals.input_shape}."] if totals.input_shape else []
     if hardware := settings.get("gpu") or settings.get("cpu"):
@@ -105,3 +107,10 @@ def conditions(analysis: Analysis, totals: Totals) -> list[str]:
         bound = "; compute is a lower bound" if totals.unknown_ops else ""
         sentences.append(f"{convention(analysis)}{bound}.")
     return sentences
+
+
+def caption(results: Results) -> str:
+    recording = results.recording
+    subject = f"Cost of {', '.join(recording.nodes[root].name for root in recording.roots)}."
+    runs = [f"Times are from {_counted(recording.runs, 'run')}."] if results.analysis.timed else []
+    return " ".join([subject, *conditions(results), *runs])

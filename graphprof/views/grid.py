@@ -5,23 +5,41 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from graphprof.core.metrics import METRICS, Adds, Better
 from graphprof.views.style import Style
+
+Cell = Any  # A metric's value, or whatever a user's own column gives.
 
 
 class Heading(NamedTuple):
+    """What a table knows of a column. The fields mean what they do in a `Metric`."""
+
     id: str
     header: str
     unit: str
+    adds: Adds = "never"
+    better: Better = None
+    spread_of: str | None = None
+    first_only: bool = False
+
+    @property
+    def is_text(self) -> bool:
+        return self.unit in ("text", "shape")
+
+
+METRIC_HEADINGS = {
+    m.id: Heading(m.id, m.header, m.unit, m.adds, m.better, m.spread_of, m.first_only) for m in METRICS.values()
+}
 
 
 class Row(NamedTuple):
-    """`name` is the full name; `label` is what a reader sees at this depth. `share` is the length of its bar."""
+    """`name` is the full name; `label` is what a reader sees at this depth."""
 
     name: str
     label: str
-    values: Sequence[Any]
+    values: Sequence[Cell]
     depth: int = 0
-    share: float | None = None
+    bar: float = 0.0  # Its part of the time or else of the compute, from 0 to 1.
     muted: bool = False  # An op or an accounting row.
     best: frozenset[int] = frozenset()
 
@@ -35,6 +53,7 @@ class Grid(NamedTuple):
     caption: str = ""
     name_header: str = "Name"
     rooted: bool = False  # The first row holds the whole, so only a paper needs the totals as well.
+    floats: bool = True  # Whether LaTeX gives it a float and its caption unasked.
 
     @property
     def shown_totals(self) -> Sequence[Row]:

@@ -3,34 +3,61 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from msgspec.structs import asdict
-
-from graphprof.core.analysis import Analysis, add_costs
+from graphprof.core.analysis import Analysis, Value, add_costs
 from graphprof.core.merge import add_values
-from graphprof.core.metrics import METRICS
-from graphprof.views.columns import METRIC_HEADINGS
+from graphprof.core.metrics import METRICS, percent
+from graphprof.core.recording import OpCount
 from graphprof.views.entries import in_execution_order
-from graphprof.views.grid import Heading
+from graphprof.views.grid import METRIC_HEADINGS, Heading
 
-Record = dict[str, Any]
+_METER = "use graphprof.summary(), or call the model inside profiler.metering()"
+_NODE, _STATE = Heading("node", "Node", "text"), Heading("state", "State", "text")
+
+
+class Item(NamedTuple):
+    name: str
+    values: dict[str, Value]  # By column id. One that is missing is unknown.
+    weight: float = 0  # The heaviest items stay when not all fit.
 
 
 class Listing(NamedTuple):
-    """`sums` names the columns that add up over records. The first is the measure of a record's importance."""
-
-    records: list[Record]
+    items: list[Item]
     headings: dict[str, Heading]
     default: Sequence[str]
-    sums: Sequence[str]
+    totals: Sequence[Item] = ()
     sort: str = "order"
     note: str = ""
+    nested: bool = False  # Items may lie below each other, as calls do.
 
 
-def _headings(*columns: str | tuple[str, str, str]) -> dict[str, Heading]:
-    headings = [METRIC_HEADINGS[column] if isinstance(column, str) else Heading(*column) for column in columns]
+def add_up(name: str, items: Sequence[Item], listing: Listing) -> Item:
+    """The sums of the columns that add up."""
+    sums: dict[str, Value] = {}
+    for id, heading in listing.headings.items():
+        if heading.adds == "sum" or (heading.adds == "inclusive" and not listing.nested):
+            known = [value for item in items if isinstance(value := item.values.get(id), int | float)]
+            sums[id] = sum(known) if known else None
+    return Item(name, sums)
+
+
+def _with_total(listing: Listing) -> Listing:
+    return listing._replace(totals=[add_up("Total", listing.items, listing)])
+
+
+def _with_device_totals(listing: Listing) -> Listing:
+    """A sum, and then a total for each device, as TVM's table ends."""
+    totals = [add_up("Sum", listing.items, listing)]
+    for device in sorted({item.values["device"] for item in listing.items}, key=str):
+        totals.append(add_up("Total", [item for item in listing.items if item.values["device"] == device], listing))
+        totals[-1].values["device"] = device
+    return listing._replace(totals=totals)
+
+
+def _headings(*columns: str | Heading) -> dict[str, Heading]:
+    headings = [METRIC_HEADINGS[column] if isinstance(column, str) else column for column in columns]
     return {heading.id: heading for heading in headings}
 
 
@@ -39,149 +66,151 @@ def _need(measured: bool, view: str, remedy: str) -> None:
         raise ValueError(f"the {view} view has nothing to show: {remedy}")
 
 
-_METER = "use graphprof.summary(), or call the model inside profiler.metering()"
+class _Executed(NamedTuple):
+    path: int
+    op: OpCount
+
+
+def _executed_ops(analysis: Analysis) -> Iterator[_Executed]:
+    stack: list[int | _Executed] = [*reversed(analysis.root_paths)]  # Paths that are yet to be opened, and ops.
+    while stack:
+        step = stack.pop()
+        if isinstance(step, _Executed):
+            yield step
+            continue
+        children = [(analysis.node_of[child], child) for child in analysis.children[step]]
+        own = [(op.after, _Executed(step, op)) for op in analysis.meterings[step].ops]
+        steps: list[int | _Executed] = in_execution_order(children, own)
+        stack += reversed(steps)
 
 
 def ops(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     _need(analysis.metered, "ops", _METER)
-    recording = analysis.recording
-    executed = []
-    stack: list[Any] = analysis.root_paths[::-1]
-    while stack:
-        item = stack.pop()
-        if not isinstance(item, int):
-            executed.append(item)
-            continue
-        children = [(recording.paths[child].node, child) for child in analysis.children[item]]
-        own_ops: list[tuple[int, Any]] = [(op.after, (item, op)) for op in recording.paths[item].metering.ops]
-        stack += reversed(in_execution_order(children, own_ops))
-
+    executed = list(_executed_ops(analysis))
     grouped = max_rows is not None and len(executed) > max_rows if fold is None else fold
-    groups: dict[Any, list[Any]] = {}
-    for index, (at, op) in enumerate(executed):
-        groups.setdefault((op.name, op.known) if grouped else index, []).append((at, op))
-    records = []
+    groups: dict[object, list[_Executed]] = {}
+    for index, step in enumerate(executed):
+        groups.setdefault((step.op.name, step.op.known) if grouped else index, []).append(step)
+    items = []
     for members in groups.values():
-        at, first = members[0]
-        cost = add_costs(analysis.op_cost(op, at) for at, op in members)
-        record = {
-            "name": first.name,
-            "calls": analysis.per_run(sum(op.calls * analysis.scale[at] for at, op in members)),
-        }
+        first = members[0]
+        cost = add_costs(analysis.op_cost(op, path) for path, op in members)
+        macs, flops = analysis.per_run(cost.macs), analysis.per_run(cost.flops)
+        row: dict[str, Value] = {"calls": analysis.per_run(sum(op.calls * analysis.scale[at] for at, op in members))}
         if not grouped:
-            record.update(node=recording.nodes[recording.paths[at].node].name, output_shape=first.output_shape)
-        if first.known:
-            macs, flops = analysis.per_run(cost.macs), analysis.per_run(cost.flops)
-            record.update(macs=macs, net_macs=macs, flops=flops, net_flops=flops)
-            record["flops_pct"] = 100 * cost.flops / (analysis.whole.flops or 1)
-        records.append(record)
-    sums = ("flops", "calls", "macs", "net_macs", "net_flops", "flops_pct")
-    headings = _headings(("node", "Node", "text"), "output_shape", *sums)
+            node = analysis.recording.nodes[analysis.node_of[first.path]]
+            row.update(node=node.name, output_shape=first.op.output_shape)
+        if first.op.known:
+            row.update(macs=macs, net_macs=macs, flops=flops, net_flops=flops)
+            row["flops_pct"] = percent(cost.flops, analysis.whole.flops) or 0.0
+        items.append(Item(first.op.name, row, flops))
+    headings = _headings(_NODE, "output_shape", "flops", "calls", "macs", "net_macs", "net_flops", "flops_pct")
     default = [*([] if grouped else ["node", "output_shape"]), "calls", "macs", "flops", "flops_pct"]
     note = f"{len(executed):,} rows are grouped by op; fold=False lists each." if grouped and fold is None else ""
-    return Listing(records, headings, default, sums, "flops" if grouped else "order", note)
+    return _with_total(Listing(items, headings, default, sort="flops" if grouped else "order", note=note))
 
 
 def params(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     _need(analysis.weighed, "params", _METER)
-    recording = analysis.recording
-    records = [
-        {
-            "name": weight.names[0],
+    recording, items = analysis.recording, []
+    for weight in recording.weights or ():
+        if weight.kind == "buffer":
+            continue
+        state = [weight.kind, *([] if weight.used else ["never ran"]), *(f"also {name}" for name in weight.names[1:])]
+        row: dict[str, Value] = {
             "node": recording.nodes[weight.nodes[0]].name,
             "shape": weight.shape,
             "params": weight.elements,
             "net_params": weight.elements,
-            "params_pct": 100 * weight.elements / (analysis.whole.size("params") or 1),
+            "params_pct": percent(weight.elements, analysis.whole.size("params")) or 0.0,
             "trainable_params": weight.elements if weight.kind == "trainable" else 0,
             "effective_params": weight.elements - weight.pruned,
             "param_bytes": weight.bytes,
-            "state": ", ".join(
-                [weight.kind, *([] if weight.used else ["never ran"]), *(f"also {n}" for n in weight.names[1:])]
-            ),
+            "state": ", ".join(state),
         }
-        for weight in recording.weights or ()
-        if weight.kind != "buffer"
-    ]
-    sums = ("params", "net_params", "params_pct", "trainable_params", "effective_params", "param_bytes")
-    headings = _headings(("node", "Node", "text"), ("shape", "Shape", "shape"), *sums, ("state", "State", "text"))
+        items.append(Item(weight.names[0], row, weight.elements))
+    sizes = ("params", "net_params", "params_pct", "trainable_params", "effective_params", "param_bytes")
+    headings = _headings(_NODE, Heading("shape", "Shape", "shape"), *sizes, _STATE)
     pruned = ["effective_params"] if analysis.whole.size("pruned") else []
-    return Listing(records, headings, ["shape", "params", *pruned, "params_pct", "param_bytes", "state"], sums)
+    return _with_total(Listing(items, headings, ["shape", "params", *pruned, "params_pct", "param_bytes", "state"]))
 
 
 def calls(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     _need(analysis.timed, "calls", "use graphprof.profile(), or call the model outside metering()")
-    if fold is False:
-        return _single_calls(analysis)
-    paths = analysis.recording.paths
+    return _with_device_totals(_single_calls(analysis) if fold is False else _calls_by_shape(analysis))
+
+
+def _calls_by_shape(analysis: Analysis) -> Listing:
     groups: dict[tuple[int, str], list[int]] = {}
-    for index, path in enumerate(paths):
+    for index, path in enumerate(analysis.recording.paths):
         if path.timing.calls or path.timing.total_ns:
             groups.setdefault((path.node, path.shapes), []).append(index)
-    columns = ["type", "device", "calls", *(id for id, metric in METRICS.items() if metric.group == "time")]
-    records = []
-    for (node, shapes), members in groups.items():
-        share = analysis.share(node, members)
-        record = {column: METRICS[column].read(share) for column in columns}
-        records.append({"name": analysis.recording.nodes[node].name, "input_shape": shapes or None, **record})
+    columns = ["type", "device", "calls", *(id for id, metric in METRICS.items() if metric.group in ("time", "ranks"))]
+    items = []
+    for (node, shapes), paths in groups.items():
+        share = analysis.share(node, paths)
+        row = {column: METRICS[column].read(share) for column in columns}
+        row["input_shape"] = shapes or None
+        items.append(Item(analysis.recording.nodes[node].name, row, share.net.ns))
     shaped = ["input_shape"] if any(shapes for _, shapes in groups) else []
     default = [*shaped, "device", "calls", "p50_s", "net_s", "net_pct"]
-    sums = ("net_s", "calls", "errors", "net_pct", "critical_pct")
-    return Listing(records, _headings("input_shape", *columns), default, sums, "net_s")
+    return Listing(items, _headings("input_shape", *columns), default, sort="net_s", nested=True)
 
 
 def _single_calls(analysis: Analysis) -> Listing:
     recording = analysis.recording
     _need(bool(recording.timeline), "calls", "single calls come from the kept runs, and none was kept")
-    whole_ns = sum(run.duration_ns for run in recording.timeline) or 1
-    records = []
+    whole_ns = sum(run.duration_ns for run in recording.timeline)
+    items = []
     for number, run in enumerate(recording.timeline, 1):
         for span in sorted(range(len(run.path)), key=run.start_ns.__getitem__):
             path = recording.paths[run.path[span]]
             node = recording.nodes[path.node]
-            records.append(
-                {
-                    "name": node.name,
-                    "type": node.type,
-                    "device": node.device,
-                    "input_shape": path.shapes or None,
-                    "run": number,
-                    "track": run.tracks[run.track[span]].name,
-                    "errors": int(run.failed[span]),
-                    "start_s": (run.start_ns[span] - run.start_ns[0]) / 1e9,
-                    "total_s": (run.end_ns[span] - run.start_ns[span]) / 1e9,
-                    "net_s": run.net_ns[span] / 1e9,
-                    "net_pct": 100 * run.net_ns[span] / whole_ns,
-                }
-            )
-    own = ("run", "Run", "count"), ("track", "Track", "text"), ("start_s", "Start", "s")
+            row: dict[str, Value] = {
+                "type": node.type,
+                "device": node.device,
+                "input_shape": path.shapes or None,
+                "run": number,
+                "track": run.tracks[run.track[span]].name,
+                "errors": int(run.failed[span]),
+                "start_s": (run.start_ns[span] - run.start_ns[0]) / 1e9,
+                "total_s": (run.end_ns[span] - run.start_ns[span]) / 1e9,
+                "net_s": run.net_ns[span] / 1e9,
+                "net_pct": percent(run.net_ns[span], whole_ns) or 0.0,
+            }
+            items.append(Item(node.name, row, run.net_ns[span]))
+    own = Heading("run", "Run", "count"), Heading("track", "Track", "text"), Heading("start_s", "Start", "s")
     headings = _headings("type", "device", "input_shape", *own, "errors", "total_s", "net_s", "net_pct")
     shaped = ["input_shape"] if any(path.shapes for path in recording.paths) else []
     default = [*shaped, "device", "run", "start_s", "total_s", "net_s", "net_pct"]
     note = f"The calls of the last {len(recording.timeline):,} of {recording.runs:,} runs."
-    return Listing(records, headings, default, ("net_s", "errors", "net_pct"), note=note)
+    return Listing(items, headings, default, note=note, nested=True)
 
 
 def values(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
-    recording = analysis.recording
-    records = []
-    for node in dict.fromkeys(analysis.node_of):
-        if found := add_values(recording.paths[index].metering.values for index in analysis.paths_of[node]):
-            record: Record = {
-                "name": recording.nodes[node].name,
-                "type": recording.nodes[node].type,
-                "state": found.state,
-            }
+    items = []
+    for index in dict.fromkeys(analysis.node_of):
+        if found := add_values(analysis.meterings[path].values for path in analysis.paths_of[index]):
+            node = analysis.recording.nodes[index]
+            row: dict[str, Value] = {"type": node.type, "state": found.state}
             if found.elements:
-                record.update(asdict(found), sd=None if found.variance is None else math.sqrt(found.variance))
-                record["not_finite"] = found.nans + found.infs
-            records.append(record)
-    _need(bool(records), "values", "pass values=True, and meter a run")
-    figures = [(id, id.capitalize() if id != "sd" else "SD", "number") for id in ("mean", "sd", "min", "max")]
-    counts = [("zeros", "Zeros", "count"), ("nans", "NaN", "count"), ("infs", "Inf", "count")]
-    headings = _headings(("elements", "Count", "count"), *figures, *counts, ("state", "State", "text"))
-    sums = ("not_finite", "elements", "zeros", "nans", "infs")
-    return Listing(records, {**headings, **_headings("type")}, list(headings), sums)
+                sd = None if found.variance is None else math.sqrt(found.variance)
+                row.update(mean=found.mean, sd=sd, min=found.min, max=found.max)
+                row.update(elements=found.elements, zeros=found.zeros, nans=found.nans, infs=found.infs)
+            items.append(Item(node.name, row, found.nans + found.infs))
+    _need(bool(items), "values", "pass values=True, and meter a run")
+    shown = [
+        Heading("elements", "Count", "count", "sum"),
+        Heading("mean", "Mean", "number"),
+        Heading("sd", "SD", "number"),
+        Heading("min", "Min", "number"),
+        Heading("max", "Max", "number"),
+        Heading("zeros", "Zeros", "count", "sum"),
+        Heading("nans", "NaN", "count", "sum"),
+        Heading("infs", "Inf", "count", "sum"),
+        _STATE,
+    ]
+    return Listing(items, _headings(*shown, "type"), [heading.id for heading in shown])
 
 
 LISTINGS: dict[str, Callable[[Analysis, bool | None, int | None], Listing]] = {
@@ -190,11 +219,3 @@ LISTINGS: dict[str, Callable[[Analysis, bool | None, int | None], Listing]] = {
     "calls": calls,
     "values": values,
 }
-
-
-def add_up(name: str, records: Sequence[Record], sums: Sequence[str]) -> Record:
-    total: Record = {"name": name}
-    for column in sums:
-        known = [record[column] for record in records if record.get(column) is not None]
-        total[column] = sum(known) if known else None
-    return total

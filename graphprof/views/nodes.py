@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis, Cost, Share, add_costs
 from graphprof.core.metrics import METRICS
 from graphprof.core.recording import NO_PARENT
 from graphprof.views import budget, entries, folding
-from graphprof.views.columns import METRIC_HEADINGS, Cells, Where, matcher, sorter
-from graphprof.views.entries import NODE, OP, REST, Entry
-
-MAX_ROWS = 48
-# These describe one call or one node, and say nothing of a mixed bag.
-_UNMIXABLE = dict.fromkeys(
-    ("mean_s", "std_s", "p50_s", "p95_s", "p99_s", "iqr_s", "throughput", "first_item_s", "type", "details")
-) | dict.fromkeys(("input_shape", "output_shape"))
+from graphprof.views.columns import Cells, Order, cells_of, matcher
+from graphprof.views.entries import Entry
+from graphprof.views.grid import METRIC_HEADINGS
+from graphprof.views.request import Request
 
 
 class Line(NamedTuple):
@@ -33,66 +29,63 @@ class Selection(NamedTuple):
     note: str
 
 
-def cells_of(name: str, share: Share) -> Cells:
-    return Cells(name, lambda column: METRICS[column].read(share), METRIC_HEADINGS)
+def select(analysis: Analysis, request: Request, *, extras: bool = True) -> Selection:
+    """Choose the rows: build, prune, fold, trim, and give each its share. `extras` allows ops and idle nodes."""
+    request.check()
+    order = Order(request.sort or "order", METRIC_HEADINGS)
+    flat, depth, where, max_rows = request.view == "flat", request.depth, request.where, request.max_rows
 
-
-def select(
-    analysis: Analysis,
-    *,
-    flat: bool,
-    depth: int | None = None,
-    where: Where | None = None,
-    sort: str | None = None,
-    fold: bool | None = None,
-    max_rows: int | None = None,
-    extras: bool = True,
-) -> Selection:
-    """Choose the rows. `extras` allows rows for ops and for nodes that never ran."""
-    arrange = sorter(sort or "order", METRIC_HEADINGS)
     tops = entries.build(analysis, once=flat, idle=extras)
-    count = len(entries.walk(tops))
+    built = kept = entries.walk(tops)
     if depth is not None or where is not None:
         entries.prune(tops, depth, None if where is None else _entry_test(analysis, matcher(where)))
-    everything = entries.walk(tops)
-    entries.shorten_labels(everything)
-    filtered, kept = count - len(everything), len(everything)
-    over = max_rows is not None and kept > max_rows
-    if over or fold:
-        entries.weigh(analysis, everything)
-        if fold is not False:
-            folding.fold(analysis, everything, tops)
-    folded = len(entries.walk(tops))
-    if max_rows is not None and folded > max_rows:
-        tops = budget.trim(tops, max_rows, flat)
-    elif extras and not flat and folded == kept and where is None and analysis.metered:
-        entries.add_ops(analysis, tops, (max_rows or MAX_ROWS) - kept, depth)
+        kept = entries.walk(tops)
+    entries.shorten_labels(kept)
+
+    folded = kept
+    if request.fold or (max_rows is not None and len(kept) > max_rows):
+        entries.weigh(analysis, kept)
+        if request.fold is not False:
+            folding.fold(analysis, kept, tops)
+            folded = entries.walk(tops)
+    if max_rows is not None and len(folded) > max_rows:
+        tops = budget.trim_tree(tops, max_rows, flat)
+    elif extras and not flat and len(folded) == len(kept) and where is None and analysis.metered:
+        entries.add_ops(analysis, tops, (max_rows or budget.MAX_ROWS) - len(kept), depth)
 
     shown = entries.walk(tops)
     owners, nets = _assign(analysis, shown)
     shares = {entry: _share(analysis, entry, nets[entry]) for entry in shown}
+    lines = _lines(tops, shares, order if request.sort and not flat else None)
+    if flat:
+        lines = [Line(line.entry, 0, line.share) for line in lines]
+        lines = order.sorted(lines, lambda line: cells_of(line.entry.name, line.share))
+    left_out = len(folded) - sum(entry.kind == "node" for entry in shown)
+    return Selection(lines, owners, _note(len(built), len(built) - len(kept), len(kept) - len(folded), left_out))
+
+
+def _lines(tops: list[Entry], shares: dict[Entry, Share], order: Order | None) -> list[Line]:
+    """Depth first. With an order, siblings are sorted, and the row for those left out stays last."""
 
     def arranged(siblings: list[Entry]) -> list[Entry]:
-        last = [entry for entry in siblings if entry.kind == REST and not flat]
-        rest = siblings[: len(siblings) - len(last)]
-        return arrange(rest, lambda entry: cells_of(entry.name, shares[entry])) + last if sort else siblings
+        if order is None:
+            return siblings
+        rest = [entry for entry in siblings if entry.kind == "rest"]
+        return order.sorted(siblings[: len(siblings) - len(rest)], lambda e: cells_of(e.name, shares[e])) + rest
 
     lines = []
-    stack = [(entry, 0) for entry in reversed(tops if flat else arranged(tops))]
+    stack = [(entry, 0) for entry in reversed(arranged(tops))]
     while stack:
-        entry, level = stack.pop()
-        lines.append(Line(entry, level, shares[entry]))
-        stack += [(child, level + 1) for child in reversed(entry.children if flat else arranged(entry.children))]
-    if flat:
-        lines = [Line(entry, 0, shares[entry]) for entry in arranged([line.entry for line in lines])]
-    left_out = folded - sum(entry.kind == NODE for entry in shown)
-    return Selection(lines, owners, _note(count, filtered, kept - folded, left_out))
+        entry, depth = stack.pop()
+        lines.append(Line(entry, depth, shares[entry]))
+        if entry.children:
+            stack += [(child, depth + 1) for child in reversed(arranged(entry.children))]
+    return lines
 
 
 def _entry_test(analysis: Analysis, matches: Callable[[Cells], bool]) -> Callable[[Entry], bool]:
     def keeps(entry: Entry) -> bool:
-        params = Cost(params=analysis.weights.owned_params[entry.nodes[0]])
-        net = add_costs([params, *(analysis.own[path] for path in entry.paths)])
+        net = analysis.net_cost(entry.nodes[0], entry.paths)
         return matches(cells_of(entry.name, _share(analysis, entry, net)))
 
     return keeps
@@ -102,7 +95,7 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
     """Give each cost to its own row, or else to the nearest row above it."""
     if not shown:
         return [], {}
-    by_path = {path: entry for entry in shown if entry.kind != OP for path in entry.paths}
+    by_path = {path: entry for entry in shown if entry.kind != "op" for path in entry.paths}
     costs: dict[Entry, list[Cost]] = {entry: [] for entry in shown}
     owners: list[Entry] = []
     for index, (parent, cost) in enumerate(zip(analysis.parent_of, analysis.own, strict=True)):
@@ -128,14 +121,8 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
 
 def _share(analysis: Analysis, entry: Entry, net: Cost) -> Share:
     if entry.op is not None:
-        op = entry.op
-        fixed: dict[str, Any] = dict.fromkeys(("output_bytes", "peak_bytes", "flops_per_s"))
-        fixed.update(type="op", output_shape=op.output_shape, net_params=0, calls=None if analysis.timed else op.calls)
-        share = Share(analysis, [], [], net, fixed=fixed)
-        share.macs, share.flops, share.metered = net.macs, net.flops, op.known
-        return share
-    top = analysis.call_tree.outermost(entry.paths)
-    return Share(analysis, entry.nodes, entry.paths, net, top, _UNMIXABLE if entry.kind == REST else None)
+        return analysis.op_share(entry.op, net)
+    return Share(analysis, entry.nodes, entry.paths, net, mixed=entry.kind == "rest")
 
 
 def _note(count: int, filtered: int, folded: int, left_out: int) -> str:
@@ -147,11 +134,11 @@ def _note(count: int, filtered: int, folded: int, left_out: int) -> str:
 def label_of(line: Line, *, full: bool, typed: bool) -> str:
     entry = line.entry
     text = entry.name if full else entry.label
-    if entry.kind != NODE:
-        return f"{text}()" if entry.kind == OP else text
+    if entry.kind != "node":
+        return f"{text}()" if entry.kind == "op" else text
     kind = METRICS["type"].read(line.share) if typed else None
     copies = len(entry.nodes) if full else entry.repeats
-    tags = [*([kind] if kind and kind != text else []), *([f"x{copies}"] if copies > 1 else [])]
+    tags = [*([str(kind)] if kind and kind != text else []), *([f"x{copies}"] if copies > 1 else [])]
     return f"{text} ({' '.join(tags)})" if tags else text
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis
+from graphprof.core.critical import critical_below, is_critical
+from graphprof.core.graph import Edge
+from graphprof.core.metrics import METRICS, percent
 from graphprof.core.recording import NO_PARENT
-from graphprof.views.entries import REST
-from graphprof.views.nodes import Line, cells_of, label_of
-from graphprof.views.tables import Request
-from graphprof.views.units import human, percent
+from graphprof.views.nodes import Line, Selection, label_of, select
+from graphprof.views.request import Request
+from graphprof.views.units import human
 
 _COLD, _HOT = (255, 247, 236), (239, 101, 72)
 
@@ -34,47 +37,61 @@ class Picture(NamedTuple):
     legend: str
 
 
-def make_picture(analysis: Analysis, request: Request) -> Picture:
-    lines, owners, note = request._replace(view="flat").select(analysis)
-    if not lines:
-        raise ValueError("nothing has been recorded yet, so there is no graph to draw")
-    paths = analysis.recording.paths
-    index_of = {line.entry: index for index, line in enumerate(lines)}
-    critical = analysis.call_tree.sum_below(cost.critical_ns for cost in analysis.own)
+@dataclass
+class _Calls:
+    """Those from one box to another."""
 
-    edges: dict[tuple[int, int], list[int]] = {}  # Calls, cost, and the part of it on the critical path.
-    for source, line in enumerate(lines):
-        for child in line.entry.children:
-            if not child.paths:
-                edges[source, index_of[child]] = [0, 0, 0]
-        for index in line.entry.paths:
-            parent, timing, metering = paths[index].parent, paths[index].timing, paths[index].metering
-            if parent != NO_PARENT and owners[parent] is not line.entry:
-                edge = edges.setdefault((index_of[owners[parent]], source), [0, 0, 0])
-                edge[0] += timing.calls if analysis.timed else metering.calls
-                edge[1] += timing.total_ns if analysis.timed else analysis.flops_below[index]
-                edge[2] += critical[index]
+    count: int = 0
+    cost: int = 0  # Their time if that was measured, else their FLOPs.
+    critical_ns: int = 0
+
+
+def make_picture(analysis: Analysis, request: Request) -> Picture:
+    selection = select(analysis, request._replace(view="flat"))
+    if not selection.lines:
+        raise ValueError("nothing has been recorded yet, so there is no graph to draw")
+    edges = _edges(analysis, selection)
     if analysis.overlaps:
-        marked = {key for key, (_, total, waited) in edges.items() if waited * 2 > total}
+        marked = {edge for edge, calls in edges.items() if is_critical(calls.critical_ns, calls.cost)}
+        route = "the critical path"
     else:
         marked = _heaviest_chain(edges)
+        route = f"the {'critical path' if analysis.timed else 'chain'} through the costliest calls"
 
     whole = analysis.root_ns if analysis.timed else analysis.whole.flops
-    nets = [(line.share.net.ns if analysis.timed else line.share.net.flops) / (whole or 1) for line in lines]
-    boxes = [_box(line, net, net / (max(nets) or 1)) for line, net in zip(lines, nets, strict=True)]
+    nets = [line.share.net.ns if analysis.timed else line.share.net.flops for line in selection.lines]
+    hottest = max(nets) or 1
+    boxes = [
+        _box(line, percent(net, whole) or 0, net / hottest) for line, net in zip(selection.lines, nets, strict=True)
+    ]
+    arrows = [Arrow(*edge, calls.count, edge in marked) for edge, calls in edges.items()]
     measure = "time" if analysis.timed else "FLOPs"
-    route = (
-        "the critical path"
-        if analysis.overlaps
-        else f"the {'critical path' if analysis.timed else 'chain'} through the costliest calls"
-    )
-    legend = f"Colour: net share of the {measure}. Numbers on edges: calls. Bold: {route}. {note}".strip()
-    return Picture(boxes, [Arrow(*key, edge[0], key in marked) for key, edge in edges.items()], legend)
+    legend = f"Colour: net share of the {measure}. Numbers on edges: calls. Bold: {route}. {selection.note}"
+    return Picture(boxes, arrows, legend.strip())
 
 
-def _heaviest_chain(edges: dict[tuple[int, int], list[int]]) -> set[tuple[int, int]]:
-    heaviest = {key[0]: key for key in sorted(edges, key=lambda key: edges[key][1]) if edges[key][1]}
-    chain: set[tuple[int, int]] = set()
+def _edges(analysis: Analysis, selection: Selection) -> dict[Edge, _Calls]:
+    box_of = {line.entry: box for box, line in enumerate(selection.lines)}
+    critical_ns = critical_below(analysis)
+    edges: dict[Edge, _Calls] = {}
+    for entry, box in box_of.items():
+        for child in entry.children:
+            if not child.paths:
+                edges[box, box_of[child]] = _Calls()
+        for path in entry.paths:
+            parent = analysis.parent_of[path]
+            if parent != NO_PARENT and (caller := selection.owners[parent]) is not entry:
+                calls = edges.setdefault((box_of[caller], box), _Calls())
+                calls.count += analysis.calls[path] if analysis.timed else analysis.metered_calls[path]
+                calls.cost += analysis.total_ns[path] if analysis.timed else analysis.flops_below[path]
+                calls.critical_ns += critical_ns[path]
+    return edges
+
+
+def _heaviest_chain(edges: dict[Edge, _Calls]) -> set[Edge]:
+    """From the first box, always along the costliest edge."""
+    heaviest = {edge[0]: edge for edge in sorted(edges, key=lambda edge: edges[edge].cost) if edges[edge].cost}
+    chain: set[Edge] = set()
     at = 0
     while at in heaviest and heaviest[at] not in chain:
         chain.add(heaviest[at])
@@ -82,16 +99,11 @@ def _heaviest_chain(edges: dict[tuple[int, int], list[int]]) -> set[tuple[int, i
     return chain
 
 
-def _box(line: Line, net: float, heat: float) -> Box:
+def _box(line: Line, net_pct: float, heat: float) -> Box:
     entry = line.entry
-    cells = cells_of(entry.name, line.share)
-    figures = [f"net {percent(100 * net)}%"]
-    if cells.macs:
-        figures.append(human(cells.macs, "amount") + ("MACs" if cells.macs >= 999.5 else " MACs"))
+    figures = [f"net {human(net_pct, '%')}%"]
+    if macs := METRICS["macs"].number(line.share):
+        figures.append(human(macs, "amount") + ("MACs" if macs >= 999.5 else " MACs"))
     fill = "#" + "".join(f"{round(cold + (hot - cold) * heat):02x}" for cold, hot in zip(_COLD, _HOT, strict=True))
-    return Box(
-        entry.name,
-        entry.label if entry.kind == REST else label_of(line, full=False, typed=False),
-        ", ".join(figures),
-        fill,
-    )
+    label = entry.label if entry.kind == "rest" else label_of(line, full=False, typed=False)
+    return Box(entry.name, label, ", ".join(figures), fill)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+
+from graphprof.views.grid import Cell
 
 MISSING = "-"
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
@@ -29,23 +30,19 @@ def decimals_for(value: float, digits: int) -> int:
     return max(digits - 1 - math.floor(math.log10(rounded)), 0) if 0 < rounded < math.inf else 0
 
 
-def percent(value: float) -> str:
-    return f"{value:.1f}"
-
-
-def raw(value: Any, unit: str) -> str:
+def raw(value: Cell, unit: str) -> str:
     if value is None:
         return MISSING
     if unit == "text" or isinstance(value, str | bool):
         return str(value)
     if unit in ("%", "change"):
-        return percent(value) if unit == "%" else f"{value:+.1f}"
+        return f"{value:.1f}" if unit == "%" else f"{value:+.1f}"
     if isinstance(value, int) or (unit in ("amount", "B", "FLOP/s") and math.isfinite(value)):
         return f"{round(value):,}"
     return f"{value:.9f}" if unit == "s" else f"{value:.6g}"
 
 
-def human(value: Any, unit: str, digits: int = 3) -> str:
+def human(value: Cell, unit: str, digits: int = 3) -> str:
     if isinstance(value, str):
         return value.replace("float32[", "[") if unit == "shape" else value
     if unit == "x" and value is not None:
