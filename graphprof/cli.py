@@ -8,7 +8,7 @@ import json
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -16,21 +16,22 @@ from typing import Any
 import click
 
 import graphprof
-from graphprof.core.errors import check_choice
 from graphprof.core.files import write_file
+from graphprof.render import formats
 from graphprof.render.cells import printable
-from graphprof.report import WHOLE_FORMATS, Report, report_format_for
-from graphprof.table import DIAGRAM_SUFFIXES, Diagram, Table
+from graphprof.report import Report
+from graphprof.table import Diagram, Table
 from graphprof.views.changes import regressions
-from graphprof.views.request import VIEWS
+from graphprof.views.request import ROW_OPTIONS, VIEWS
 
 _REGRESSION, _USER_ERROR = 1, 2
 _FILE = click.Path(exists=True, dir_okay=False)
-Decorator = Callable[[Any], Any]
+Command = Callable[..., object]
+Decorator = Callable[[Command], Command]
 
 
 def _together(*options: Decorator) -> Decorator:
-    def decorate(command: Any) -> Any:
+    def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
         return command
@@ -77,48 +78,43 @@ _model_options = _together(
 class _Output:
     """Where a command's result goes and in what form. It is checked before any model runs."""
 
-    def __init__(self, form: str | None, output: str | None, **options: Any) -> None:
-        self.path, self.given_form = output, form
-        self.form = form or (report_format_for(output) if output else None)
+    def __init__(
+        self, form: str | None, output: str | None, kinds: Collection[formats.Kind] = formats.KINDS, **options: Any
+    ) -> None:
+        self.path, self.is_named = output, form is not None
+        if form is None and output:
+            self.format = formats.for_file(output, kinds)
+        else:
+            self.format = formats.named("text" if form is None else form, kinds)
         self.options = {key: value for key, value in options.items() if value is not None}
         self.focus = self.options.pop("focus", None)
-        self.latex = {key: self.options.pop(key) for key in ("caption", "label") if key in self.options}
+        self.format_options = {key: self.options.pop(key) for key in ("caption", "label") if key in self.options}
         if "columns" in self.options:
             self.options["columns"] = [name.strip() for name in self.options["columns"].split(",")]
         if "max_rows" in self.options:
             self.options["max_rows"] = self.options["max_rows"] or None
         if "style" in self.options:
             self.options["style"] = graphprof.Style.load(self.options["style"])
-        if form is not None:
-            from tabulate import tabulate_formats
-
-            check_choice("format", form, ["text", "csv", *WHOLE_FORMATS, "mermaid", "dot", "svg", *tabulate_formats])
         if output and not Path(output).parent.is_dir():
             raise ValueError(f"cannot write {output}: its folder does not exist")
-        self.is_diagram = self.form in DIAGRAM_SUFFIXES.values()
-        allowed = (
-            ()
-            if self.form in WHOLE_FORMATS
-            else ("depth", "where", "fold", "max_rows")
-            if self.is_diagram
-            else self.options
-        )
-        for option in [*self.options, *self.latex]:
-            if option not in allowed and not (option in self.latex and str(self.form).startswith("latex")):
-                raise ValueError(f"--{option.replace('_', '-')} does not apply to the {self.form or 'text'} format")
+        allowed = {"report": (), "diagram": ROW_OPTIONS, "table": self.options}[self.format.kind]
+        for option in [*self.options, *self.format_options]:
+            if option not in allowed and option not in self.format.options:
+                raise ValueError(f"--{option.replace('_', '-')} does not apply to the {self.format.name} format")
 
     def write_report(self, report: Report) -> None:
         report = report.focus(self.focus) if self.focus else report
-        if self.form in WHOLE_FORMATS:
-            self._write_text(report.render(self.form))
+        if self.format.kind == "report":
+            self._write_text(report.render(self.format.name))
         else:
-            self.write(report.diagram(**self.options) if self.is_diagram else report.table(**self.options))
+            view = report.diagram if self.format.kind == "diagram" else report.table
+            self.write(view(**self.options))
 
     def write(self, result: Table | Diagram) -> None:
-        if self.given_form:
-            self._write_text(result.render(self.given_form, **self.latex))
+        if self.is_named:
+            self._write_text(result.render(self.format.name, **self.format_options))
         elif self.path:
-            result.save(self.path, **self.latex)
+            result.save(self.path, **self.format_options)
         elif isinstance(result, Table):
             result.show()
 
@@ -130,7 +126,7 @@ class _Output:
             sys.stdout.write(text)
 
 
-def _resolve(target: str) -> Any:
+def _resolve(target: str) -> object:
     """The object named, or what it returns if it is a class or a function that needs no argument."""
     if ":" not in target:
         raise ValueError(f"expected package.module:object, not {target!r}")
@@ -145,7 +141,7 @@ def _resolve(target: str) -> Any:
     return found
 
 
-def _json(option: str, text: str) -> Any:
+def _json(option: str, text: str) -> object:
     try:
         return json.loads(text)
     except ValueError as error:
@@ -238,7 +234,7 @@ def show(files: tuple[str, ...], **options: Any) -> None:
 @_table_options
 def compare(files: tuple[str, ...], by: str, metric: str | None, threshold: float | None, **options: Any) -> int:
     """Compare saved reports with the first."""
-    output = _Output(**options)
+    output = _Output(kinds=["table"], **options)
     if len(set(files)) < max(len(files), 2):
         raise ValueError("compare needs two or more different files")
     if metric and by != "node" and threshold is None:

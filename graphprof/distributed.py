@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -11,8 +11,11 @@ from graphprof.core.analysis import Analysis
 from graphprof.core.merge import merge
 from graphprof.report import Report
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
-def gather(report: Report, group: Any = None) -> Report:
+
+def gather(report: Report, group: ProcessGroup | None = None) -> Report:
     """Merge every rank's report, and note the slowest rank of each node. All ranks call it, and all get it."""
     import torch.distributed as dist
 
@@ -20,7 +23,7 @@ def gather(report: Report, group: Any = None) -> Report:
         raise TypeError(f"expected a Report, not a {type(report).__name__}: pass profiler.report()")
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("gather needs torch.distributed.init_process_group(); without it, use graphprof.merge")
-    texts: list[Any] = [None] * dist.get_world_size(group)
+    texts = [""] * dist.get_world_size(group)
     dist.all_gather_object(texts, report.render("json"), group)
     recordings = [storage.decode(storage.parse(text)) for text in texts]
     merged = merge(recordings)

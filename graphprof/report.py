@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -13,16 +12,16 @@ import networkx as nx
 
 from graphprof.core import storage, tvm
 from graphprof.core.errors import check_choice
-from graphprof.core.files import FilePath, read_file, write_file
+from graphprof.core.files import FilePath, read_file
 from graphprof.core.focus import focus
 from graphprof.core.merge import merge as merge_recordings
 from graphprof.core.metrics import METRICS, read_all
 from graphprof.core.recording import Recording
 from graphprof.core.totals import Results, Totals
 from graphprof.core.whatif import what_if
-from graphprof.render import sheets, traces
+from graphprof.render import formats, sheets, traces
 from graphprof.render.cells import printable
-from graphprof.table import DIAGRAM_SUFFIXES, TABLE_SUFFIXES, Diagram, Table, format_for, render_grid
+from graphprof.table import Diagram, Table
 from graphprof.views import comparison, footer
 from graphprof.views.budget import MAX_ROWS, check_max_rows
 from graphprof.views.changes import compared_metric
@@ -33,8 +32,7 @@ from graphprof.views.request import ROW_OPTIONS, Request
 from graphprof.views.style import Style
 from graphprof.views.tables import available_columns, make_grid
 
-WHOLE_FORMATS = ("json", "page", "trace", "tvm-json", "tvm-csv")
-_SUFFIXES = {**TABLE_SUFFIXES, **DIAGRAM_SUFFIXES, ".json": "json", ".html": "page"}
+_DEFAULT_STYLE = Style()
 
 
 class Report:
@@ -46,10 +44,10 @@ class Report:
     def __init__(self, recording: Recording) -> None:
         self.__dict__.update(_recording=recording, _results=Results(recording))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Report cannot be changed")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Report], tuple[Recording]]:
         return Report, (self._recording,)
 
     def __repr__(self) -> str:
@@ -139,9 +137,9 @@ class Report:
             )
         grid = modelkit_grid(self._results, request)
         if print_table:
-            return render_grid(grid, options.pop("tablefmt", "simple"), options)
-        headers = ["Name", *(heading.header for heading in grid.headings)]
-        return dict(zip(headers, sheets.columns_of(grid).values(), strict=True))
+            return Table(grid).render(options.pop("tablefmt", "simple"), **options)
+        columns = sheets.columns_of(grid)
+        return {"Name": columns.pop("name"), **columns}
 
     def diagram(
         self,
@@ -161,38 +159,28 @@ class Report:
         """The mean latency of a run, in seconds, if each named node and all below it were that many times faster."""
         return what_if(self._results.analysis, speedups)
 
-    def export_spans(self, tracer_provider: Any = None) -> int:
+    def export_spans(self, tracer_provider: object = None) -> int:
         """Send the kept runs to OpenTelemetry, a trace each. Gives the number of spans."""
         return traces.export_spans(self._results.analysis, tracer_provider)
 
     def render(self, format: str = "json") -> str:
         """The whole report as "json", an HTML "page", a Chrome "trace", "tvm-json" or "tvm-csv"."""
-        check_choice("report format", format, WHOLE_FORMATS)
-        if format == "json":
-            return storage.dumps(self._recording)
-        if format == "trace":
-            return traces.chrome_trace(self._results.analysis)
-        if format == "page":
-            from graphprof.render.webpage import webpage
-
-            return webpage(self._results)
-        document = tvm.to_tvm(self._results.analysis, self.totals)
-        return json.dumps(document) if format == "tvm-json" else sheets.tvm_csv(document["calls"])
+        return _report_format(format).render(self._results)
 
     def save(self, path: FilePath, format: str | None = None) -> None:
         """Write the report (.json), its page (.html), its Chrome trace (.trace.json), its diagram or its table.
 
         `format` names one of `render`'s, whatever the extension.
         """
-        form = format or report_format_for(path)
-        if format is not None or form in WHOLE_FORMATS:
-            write_file(path, self.render(form))
+        form = formats.for_file(path, formats.KINDS) if format is None else _report_format(format)
+        if form.kind == "report":
+            form.save(self._results, path)
         else:
-            (self.diagram() if form in DIAGRAM_SUFFIXES.values() else self.table()).save(path)
+            (self.diagram() if form.kind == "diagram" else self.table()).save(path)
 
 
-def report_format_for(path: FilePath) -> str:
-    return "trace" if os.fspath(path).lower().endswith(".trace.json") else format_for(path, _SUFFIXES)
+def _report_format(name: str) -> formats.Format:
+    return formats.named(name, ["report"], "report format")
 
 
 def _style(style: Style | None, units: str | None) -> Style:
@@ -201,11 +189,8 @@ def _style(style: Style | None, units: str | None) -> Style:
     return replace(style or _DEFAULT_STYLE, units=units) if units is not None else style or _DEFAULT_STYLE
 
 
-_DEFAULT_STYLE = Style()
-
-
-def _checked(reports: Iterable[Any]) -> list[Report]:
-    listed = [reports] if isinstance(reports, Report) else list(reports)
+def _checked(reports: Iterable[Report]) -> list[Report]:
+    listed: list[Report] = [reports] if isinstance(reports, Report) else list(reports)
     for report in listed:
         if not isinstance(report, Report):
             raise TypeError(f"expected a Report, not a {type(report).__name__}: see profiler.report() and load()")
@@ -231,7 +216,7 @@ def compare(
     reports: Mapping[Any, Report],
     *,
     by: str = "variant",
-    baseline: Any = None,
+    baseline: object = None,
     columns: Choice = None,
     extra: comparison.Extra | None = None,
     lower_is_better: Iterable[str] = (),

@@ -120,6 +120,11 @@ def test_show_merges_and_neither_it_nor_compare_imports_torch(run):
     assert r"\caption{Mine}" in run("show", "base.json", "-f", "latex_booktabs", "--caption", "Mine").stdout
 
 
+def test_compare_saves_a_table_with_its_options_as_html(run, tmp_path):
+    assert run("compare", "base.json", "slow.json", "--columns", "p95_s", "-o", "out.html").returncode == 0
+    assert ">p95</th>" in (tmp_path / "out.html").read_text()
+
+
 @pytest.mark.parametrize(("other", "threshold", "status"), [("slow", "10", 1), ("slow", "150", 0), ("jitter", "1", 0)])
 def test_compares_threshold_sets_the_exit_status(run, other, threshold, status):
     done = run("compare", "base.json", f"{other}.json", "--threshold", threshold, "--by", "node")
@@ -136,6 +141,7 @@ def test_compares_threshold_sets_the_exit_status(run, other, threshold, status):
         ("show base.json -f json --depth 1", "--depth does not apply"),
         ("show base.json --caption x", "--caption does not apply"),
         ("show base.json -o no/where.md", "folder does not exist"),
+        ("compare base.json slow.json -f mermaid", "unknown format 'mermaid'"),
         ("compare base.json", "two or more"),
         ("compare base.json slow.json --threshold 1 --metric macs", "macs was not measured in base"),
         ("summary nowhere:model", "No module named 'nowhere'"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable
-from typing import Any
+from types import ModuleType
 
 _LISTED_CHOICES = 60
 
@@ -30,7 +30,7 @@ def check_count(option: str, value: object, least: int) -> None:
         raise ValueError(f"{option} must be a whole number of at least {least}, not {value!r}")
 
 
-def import_extra(module: str, extra: str) -> Any:
+def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:

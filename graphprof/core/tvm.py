@@ -1,103 +1,85 @@
-"""The JSON and CSV of TVM's profiling report (`tvm::runtime::profiling::Report`)."""
+"""Reading the JSON of TVM's profiling report (`tvm::runtime::profiling::Report`)."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, TypeGuard
+from typing import Annotated
 
-from graphprof.core.analysis import Analysis
+import msgspec
+from msgspec import Meta, Struct, field
+
 from graphprof.core.recording import NO_PARENT, Node, Path, Recording, Timing
-from graphprof.core.totals import Totals
 
 _ROOT = "TVM report"
+_Microseconds = Annotated[float, Meta(ge=0, lt=1e15)]  # As nanoseconds it must fit in 64 bits.
 
 
-def _tvm_device(device: str) -> str:
-    return device.replace(":", "") if device[-1:].isdigit() else f"{device}0"
+class _Report(Struct):
+    calls: list[dict[str, object]]
+    device_metrics: dict[str, dict[str, object]]
+    configuration: dict[str, object] = field(default_factory=dict)
 
 
-def _duration(ns: float, analysis: Analysis) -> dict[str, dict[str, float]]:
-    return {"Duration (us)": {"microseconds": ns / 1e3}, "Percent": {"percent": 100 * ns / (analysis.root_ns or 1)}}
+class _Call(Struct):
+    name: str = field(name="Name")
+    duration_us: _Microseconds = field(name="Duration (us)")
+    device: str = field(name="Device", default="cpu0")
+    shapes: str = field(name="Argument Shapes", default="")
+    count: Annotated[int, Meta(ge=0, lt=10**18)] = field(name="Count", default=1)
 
 
-def to_tvm(analysis: Analysis, totals: Totals) -> dict[str, Any]:
-    """A call for each node and argument shape. TVM's calls do not nest, so each holds its net time."""
-    if not analysis.timed:
-        raise ValueError("TVM's report holds durations, and this report has no timed run")
-    recording = analysis.recording
-    groups: dict[tuple[int, str], list[Timing]] = {}
-    for path in recording.paths:
-        groups.setdefault((path.node, path.shapes or path.metering.input_shape), []).append(path.timing)
-    calls = [
-        {
-            "Name": {"string": recording.nodes[node].name},
-            **_duration(sum(timing.net_ns for timing in timings), analysis),
-            "Device": {"string": _tvm_device(recording.nodes[node].device)},
-            "Count": {"count": sum(timing.calls for timing in timings)},
-            "Argument Shapes": {"string": shapes},
-        }
-        for (node, shapes), timings in groups.items()
-        if any(timing.calls or timing.net_ns for timing in timings)
-    ]
-    devices = {
-        _tvm_device(device): {
-            "Name": {"string": "Total"},
-            **_duration(seconds * 1e9, analysis),
-            "Device": {"string": _tvm_device(device)},
-            "Count": {"count": recording.runs},
-        }
-        for device, seconds in totals.device_s.items()
-    }
-    settings = {key: {"string": value} for key, value in recording.configuration}
-    return {"calls": calls, "device_metrics": devices, "configuration": settings}
+class _Device(Struct):
+    duration_us: _Microseconds = field(name="Duration (us)", default=0)
 
 
-def is_tvm(document: object) -> TypeGuard[dict[str, Any]]:
+def is_tvm(document: object) -> bool:
     return isinstance(document, dict) and "calls" in document and "device_metrics" in document
 
 
-def _bare(value: Any) -> Any:
-    return next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else value
+def _unwrapped(metrics: dict[str, object]) -> dict[str, object]:
+    """TVM writes `{"count": 3}` for 3, though its manual shows some values bare."""
+    return {
+        key: next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else value
+        for key, value in metrics.items()
+    }
 
 
-def _field(metrics: Any, key: str, kind: Any, default: Any = None) -> Any:
-    value = _bare(metrics.get(key, default)) if isinstance(metrics, dict) else None
-    if not isinstance(value, kind) or (not isinstance(value, str) and not 0 <= value < 1e18):
-        raise ValueError(f"damaged TVM report: {key!r} is missing or wrong in {metrics!r:.80}")
-    return value
-
-
-def from_tvm(document: dict[str, Any]) -> Recording:
+def from_tvm(document: object) -> Recording:
     """Put the flat calls under one root that holds the time that no call accounts for."""
-    calls, devices, settings = (document["calls"], document["device_metrics"], document.get("configuration", {}))
-    if not isinstance(calls, list) or not isinstance(devices, dict) or not isinstance(settings, dict):
-        raise ValueError("damaged TVM report: calls must be a list, device_metrics and configuration objects")
-    sums: dict[tuple[str, str], dict[str, list[int]]] = {}
-    for call in calls:
-        by_shape = sums.setdefault((_field(call, "Name", str), _field(call, "Device", str, "cpu0")), {})
-        entry = by_shape.setdefault(_field(call, "Argument Shapes", str, ""), [0, 0])
-        entry[0] += _field(call, "Count", int, 1)
-        entry[1] += round(_field(call, "Duration (us)", int | float) * 1e3)
+    try:
+        report = msgspec.convert(document, _Report)
+        calls = msgspec.convert([_unwrapped(call) for call in report.calls], list[_Call])
+        devices = [msgspec.convert(_unwrapped(device), _Device) for device in report.device_metrics.values()]
+    except msgspec.ValidationError as error:
+        raise ValueError(f"damaged TVM report: {error}") from None
 
+    groups: dict[tuple[str, str], dict[str, list[_Call]]] = {}
+    for call in calls:
+        groups.setdefault((call.name, call.device), {}).setdefault(call.shapes, []).append(call)
     nodes: dict[str, Node] = {}
     paths = []
-    for (name, device), by_shape in sums.items():
+    for (name, device), by_shapes in groups.items():
         while name in nodes:
             name += f" ({device})"
         nodes[name] = Node(name, "call", device=device)
-        for shapes, (count, ns) in by_shape.items():
-            paths.append(Path(0, len(nodes), shapes, Timing(count, 0, ns, ns, ns, ns)))
-    root = _ROOT
-    while root in nodes:
-        root += "'"
+        for shapes, alike in by_shapes.items():
+            ns = sum(round(call.duration_us * 1e3) for call in alike)
+            paths.append(Path(0, len(nodes), shapes, _timing(sum(call.count for call in alike), ns, ns)))
+
+    name = _ROOT
+    while name in nodes:
+        name += "'"
+    root = Node(name, "report", tuple(range(1, len(nodes) + 1)), next(iter(report.device_metrics), "cpu0"))
     called_ns = sum(path.timing.total_ns for path in paths)
-    device_ns = [_field(metrics, "Duration (us)", int | float, 0) * 1e3 for metrics in devices.values()]
-    total_ns = max(called_ns, math.floor(max(device_ns, default=0) + 0.5))
-    own_ns = total_ns - called_ns
+    total_ns = max([called_ns, *(math.floor(device.duration_us * 1e3 + 0.5) for device in devices)])
     return Recording(
-        nodes=(Node(root, "report", tuple(range(1, len(nodes) + 1)), next(iter(devices), "cpu0")), *nodes.values()),
+        nodes=(root, *nodes.values()),
         roots=(0,),
-        paths=(Path(NO_PARENT, 0, "", Timing(1, 0, total_ns, own_ns, own_ns, total_ns)), *paths),
+        paths=(Path(NO_PARENT, 0, timing=_timing(1, total_ns, total_ns - called_ns)), *paths),
         runs=1,
-        configuration=tuple((key, str(_bare(value))) for key, value in settings.items()),
+        configuration=tuple((key, str(value)) for key, value in _unwrapped(report.configuration).items()),
     )
+
+
+def _timing(calls: int, total_ns: int, net_ns: int) -> Timing:
+    return Timing(calls, total_ns=total_ns, net_ns=net_ns, critical_ns=net_ns, waited_ns=total_ns)

@@ -19,6 +19,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def as_sheet_text(text: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) and text != "-" else text
+
+
 class Numbers(NamedTuple):
     """tabulate's options for numbers. A list of formats begins with the name column's."""
 

@@ -10,7 +10,6 @@ import textwrap
 from graphprof.render.cells import LONE_UNDERSCORE, printable
 from graphprof.views.picture import Picture
 
-IMAGE_FORMATS = ("svg", "pdf", "png")
 _MARKED, _LINE, _INK = "#b30000", "#8a8f98", "#1b1f24"
 
 

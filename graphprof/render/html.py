@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from html import escape
+from typing import Any
 
 from graphprof.render.cells import Numbers, format_rows, header_of, printable
 from graphprof.views.grid import Grid
@@ -15,7 +16,7 @@ def text(value: str) -> str:
     return escape("\n".join(map(printable, value.split("\n"))))
 
 
-def html_table(grid: Grid, numbers: Numbers | None = None) -> str:
+def html_table(grid: Grid, **number_options: Any) -> str:
     sides = ["left", *("left" if heading.is_text else "right" for heading in grid.headings)]
     headers = [grid.name_header, *(header_of(heading, grid) for heading in grid.headings)]
     head = "".join(f'<th style="{_CELL}{side}">{text(h)}</th>' for h, side in zip(headers, sides, strict=True))
@@ -27,7 +28,7 @@ def html_table(grid: Grid, numbers: Numbers | None = None) -> str:
         "<tbody>",
     ]
     rows = [*grid.rows, *grid.shown_totals]
-    for position, (row, cells) in enumerate(zip(rows, format_rows(grid, rows, numbers), strict=True)):
+    for position, (row, cells) in enumerate(zip(rows, format_rows(grid, rows, Numbers(**number_options)), strict=True)):
         bar = ""
         if row.bar and grid.style.bars:
             bar = f";background:linear-gradient(90deg,rgba(239,101,72,.25) {row.bar:.1%},transparent 0)"

@@ -5,21 +5,20 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from graphprof.core.errors import import_extra
-from graphprof.render.text import as_sheet_text
-from graphprof.views.grid import Grid
+from graphprof.render.cells import as_sheet_text
+from graphprof.views.grid import Cell, Grid
 
 _NUMBER_FORMATS = {"amount": "#,##0", "B": "#,##0", "count": "#,##0", "%": "0.0", "s": "0.000000", "x": "0.00"}
 
 
-def columns_of(grid: Grid) -> dict[str, list[Any]]:
+def columns_of(grid: Grid) -> dict[str, list[Cell]]:
     columns = {h.id: [row.values[index] for row in grid.rows] for index, h in enumerate(grid.headings)}
     return {"name": [row.name for row in grid.rows], **columns}
 
 
-def csv_text(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+def csv_text(header: Sequence[str], rows: Iterable[Iterable[Cell]]) -> str:
     output = io.StringIO()
     for row in (header, *rows):
         csv.writer(output).writerow(as_sheet_text(cell) if isinstance(cell, str) else cell for cell in row)
@@ -29,11 +28,6 @@ def csv_text(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
 def grid_csv(grid: Grid) -> str:
     columns = columns_of(grid)
     return csv_text(list(columns), zip(*columns.values(), strict=True))
-
-
-def tvm_csv(calls: list[dict[str, dict[str, Any]]]) -> str:
-    header = sorted({key for call in calls for key in call})
-    return csv_text(header, ([next(iter(call[key].values())) for key in header] for call in calls))
 
 
 def workbook(grid: Grid) -> bytes:

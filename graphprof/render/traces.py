@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from itertools import count
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.errors import import_extra
 from graphprof.core.recording import Run
+from graphprof.core.totals import Results
 
 
 def _kept_runs(analysis: Analysis) -> list[Run]:
@@ -17,11 +19,11 @@ def _kept_runs(analysis: Analysis) -> list[Run]:
     return sorted(analysis.recording.timeline)
 
 
-def _attributes(analysis: Analysis, index: int) -> dict[str, Any]:
+def _attributes(analysis: Analysis, index: int) -> dict[str, str | int]:
     """A span's description, and what the meters counted for one call on its path."""
     path = analysis.recording.paths[index]
     node = analysis.recording.nodes[path.node]
-    found: dict[str, Any] = {"type": node.type, "device": node.device}
+    found: dict[str, str | int] = {"type": node.type, "device": node.device}
     if shapes := path.shapes or path.metering.input_shape:
         found["input_shape"] = shapes
     if (calls := path.metering.calls) and not node.opaque:
@@ -35,12 +37,18 @@ def _attributes(analysis: Analysis, index: int) -> dict[str, Any]:
     return found
 
 
-def chrome_trace(analysis: Analysis) -> str:
-    recording, runs = analysis.recording, _kept_runs(analysis)
-    attributes = cache(lambda path: _attributes(analysis, path))
-    events: list[dict[str, Any]] = []
-    rows: dict[tuple[int, str], list[list[int]]] = {}  # For each track name, its ids and how long each is busy.
-    count = 0
+@dataclass
+class _ViewerRow:
+    id: int
+    busy_until_ns: int = 0
+
+
+def chrome_trace(results: Results) -> str:
+    recording, runs = results.recording, _kept_runs(results.analysis)
+    attributes = cache(lambda path: _attributes(results.analysis, path))
+    events: list[dict[str, object]] = []
+    rows: dict[tuple[int, str], list[_ViewerRow]] = {}  # By process and track name.
+    ids = count(1)
     for run in runs:
         origin = run.started_ns - runs[0].started_ns
         by_track: dict[int, list[int]] = {}
@@ -49,39 +57,38 @@ def chrome_trace(analysis: Analysis) -> str:
         for track, spans in by_track.items():
             # Threads may share a name, and a viewer needs the spans of one row to nest.
             named = rows.setdefault((run.process, run.tracks[track].name), [])
-            row = next((row for row in named if row[1] <= origin + run.start_ns[spans[0]]), None)
+            row = next((row for row in named if row.busy_until_ns <= origin + run.start_ns[spans[0]]), None)
             if row is None:
-                named.append(row := [count := count + 1, 0])
+                named.append(row := _ViewerRow(next(ids)))
                 name = {"name": run.tracks[track].name}
-                events.append({"ph": "M", "name": "thread_name", "pid": run.process, "tid": count, "args": name})
-            row[1] = origin + max(run.end_ns[span] for span in spans)
-            events += [
-                {
-                    "ph": "X",
-                    "name": recording.nodes[recording.paths[run.path[span]].node].name,
-                    "cat": "graphprof",
-                    "pid": run.process,
-                    "tid": row[0],
-                    "ts": (origin + run.start_ns[span]) / 1e3,
-                    "dur": (run.end_ns[span] - run.start_ns[span]) / 1e3,
-                    "args": {**attributes(run.path[span]), "failed": True}
-                    if run.failed[span]
-                    else attributes(run.path[span]),
-                }
-                for span in spans
-            ]
+                events.append({"ph": "M", "name": "thread_name", "pid": run.process, "tid": row.id, "args": name})
+            row.busy_until_ns = origin + max(run.end_ns[span] for span in spans)
+            for span in spans:
+                path = run.path[span]
+                events.append(
+                    {
+                        "ph": "X",
+                        "name": recording.nodes[recording.paths[path].node].name,
+                        "cat": "graphprof",
+                        "pid": run.process,
+                        "tid": row.id,
+                        "ts": (origin + run.start_ns[span]) / 1e3,
+                        "dur": (run.end_ns[span] - run.start_ns[span]) / 1e3,
+                        "args": {**attributes(path), "failed": True} if run.failed[span] else attributes(path),
+                    }
+                )
     document = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": dict(recording.configuration)}
     return json.dumps(document, separators=(",", ":"))
 
 
-def export_spans(analysis: Analysis, tracer_provider: Any) -> int:
+def export_spans(analysis: Analysis, tracer_provider: object) -> int:
     trace = import_extra("opentelemetry.trace", "otel")
     outside = import_extra("opentelemetry.context", "otel").Context()
     recording, runs = analysis.recording, _kept_runs(analysis)
     tracer = trace.get_tracer("graphprof", tracer_provider=tracer_provider)
     attributes = cache(lambda path: {f"graphprof.{k}": v for k, v in _attributes(analysis, path).items()})
     for run in runs:
-        spans: list[Any] = []
+        spans: list[object] = []
         for index, (path, parent) in enumerate(zip(run.path, run.parent, strict=True)):
             span = tracer.start_span(
                 recording.nodes[recording.paths[path].node].name,

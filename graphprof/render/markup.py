@@ -1,0 +1,90 @@
+"""Markdown and tabulate's other formats, with each one's markup escaped."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tabulate import tabulate
+
+from graphprof.render.cells import LONE_UNDERSCORE, Numbers, as_sheet_text, format_rows, header_of, printable
+from graphprof.views.grid import Grid
+
+OPTIONS = (
+    *("floatfmt", "intfmt", "missingval", "numalign", "stralign", "colalign", "colglobalalign", "headersalign"),
+    *("headersglobalalign", "showindex", "maxcolwidths", "maxheadercolwidths", "rowalign"),
+    *("break_long_words", "break_on_hyphens"),
+)
+
+
+def _backslashed(pattern: str) -> Callable[[str], str]:
+    special = re.compile(pattern)
+    return lambda text: special.sub(r"\\\g<0>", printable(text))
+
+
+def _entities(pattern: str) -> Callable[[str], str]:
+    special = re.compile(pattern)
+    return lambda text: special.sub(lambda match: f"&#{ord(match[0])};", printable(text))
+
+
+_markdown_marks = _backslashed(rf"[\\`*<>|~&$!]|\](?=[(\[:])|(?<!\w)\[(?![\d*\]])|:(?=//|\w+:)|{LONE_UNDERSCORE}")
+
+
+def markdown(text: str) -> str:
+    escaped = "&#10;".join(map(_markdown_marks, text.split("\n")))
+    return re.sub(r"^ | $", "&#32;", escaped)
+
+
+def _wiki(text: str) -> str:
+    harmless = re.fullmatch(r"[\w .,%()/]*", text) and "__" not in text
+    return text if harmless else f"<nowiki>{html.escape(printable(text), quote=False).replace('|', '&#124;')}</nowiki>"
+
+
+_MARKUP: dict[str, Callable[[str], str]] = {
+    "github": markdown,
+    "pipe": markdown,
+    "youtrack": markdown,
+    "rst": _backslashed(rf"[\\`*|]|:$|{LONE_UNDERSCORE}|^[^\w\\`*|]|(?<=\w)[.)](?= |$)"),
+    "mediawiki": _wiki,
+    "jira": _entities(rf"[\\|*{{}}\[\]!^~+?&#]|(?<!\w)-(?=\S)|{LONE_UNDERSCORE}"),
+    "textile": _entities(rf"[|*<>&\"!^~+?@%=\[\]{{}}]|(?<!\w)-(?=\S)|{LONE_UNDERSCORE}"),
+    "asciidoc": _entities(rf"[|*`#^~+<>&\[\]{{}}]|{LONE_UNDERSCORE}"),
+    "moinmoin": _entities(rf"[|'`<>&^~\[\]{{}}]|{LONE_UNDERSCORE}"),
+    "orgtbl": lambda text: printable(text).replace("|", r"\vert{}"),
+    "tsv": lambda text: as_sheet_text(printable(text)),
+}
+_MARKDOWN = ("github", "pipe", "youtrack")
+
+
+def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
+    numbers = Numbers(**{key: options.pop(key) for key in Numbers._fields if key in options})
+    escape = _MARKUP.get(tablefmt, printable)
+    is_markdown = tablefmt in _MARKDOWN
+    indent = "&nbsp;&nbsp;" if is_markdown else "\u00a0\u00a0" if tablefmt in _MARKUP else "  "
+    bold = "**{}**" if is_markdown or tablefmt == "rst" else "*{}" if tablefmt not in _MARKUP else "{} (best)"
+
+    rows = [*grid.rows, *grid.shown_totals]
+    table = []
+    for row, cells in zip(rows, format_rows(grid, rows, numbers), strict=True):
+        line = [indent * row.depth + escape(row.label)]
+        for index, (cell, value) in enumerate(zip(cells, row.values, strict=True)):
+            cell = escape(cell) if isinstance(value, str) or (value is None and tablefmt == "rst") else cell
+            line.append(bold.format(cell) if index in row.best else cell)
+        table.append(line)
+    # The cells are finished strings, which tabulate must not read as numbers again.
+    words, figures = options.pop("stralign", "left"), options.pop("numalign", "right")
+    if table and "colglobalalign" not in options:
+        aligned = [words, *(words if heading.is_text else figures for heading in grid.headings)]
+        options.setdefault("colalign", ["right"] * (options.get("showindex") in (True, "always")) + aligned)
+    if tablefmt == "tsv":
+        options.update(colalign=None, stralign=None)
+    headers = [escape(text) for text in (grid.name_header, *(header_of(h, grid) for h in grid.headings))]
+    # "pipe" is "github" with alignment colons.
+    form = "pipe" if tablefmt == "github" else tablefmt
+    text = tabulate(table, headers, form, disable_numparse=True, preserve_whitespace=True, **options)
+    if not grid.footer or tablefmt == "tsv":
+        return text
+    bullet = "- " if is_markdown else "| " if tablefmt == "rst" else ""
+    return "\n".join([text, "", *(bullet + escape(line) for line in grid.footer)])
