@@ -141,6 +141,18 @@ def test_latex_keeps_names(compile_latex, tablefmt):
     assert "Overfull" not in log
 
 
+def test_latex_compiles_any_character_with_no_package(compile_latex, clock):
+    characters = "".join(filter(str.isprintable, map(chr, range(0x21, 0x2400))))
+    names = ["\u0141\xf3d\u017a", "m\u01ce", "\u0171", "\u03b5\u2264\u0394", "\u4e2d", "\u0416"]
+    names += [characters[at : at + 12] for at in range(0, len(characters), 12)]
+    report = record(Model(clock, **{name: Model(clock) for name in names}), clock)
+    source = report.table(columns=["calls"], max_rows=None).render("latex")
+    text, log = compile_latex(source)
+    assert source.startswith("% Needs \\usepackage{longtable}\n") and "Missing character" not in log
+    assert all(written in source for written in (r"\L{}\'{o}d\'{z}", r"m\v{a}", r"\H{u}"))
+    assert all(printed in text for printed in ("\u03b5\u2264", "[U+4E2D]", "[U+0416]"))
+
+
 @pytest.mark.parametrize("siunitx", [False, True])
 def test_latex_is_ready_for_a_paper(compile_latex, clock, siunitx):
     model = documented_pipeline(clock)
@@ -183,6 +195,13 @@ def test_graphviz_keeps_names_and_draws_every_format(program, tmp_path):
     for suffix, magic in {"png": b"\x89PNG", "pdf": b"%PDF", "dot": b"digr", "mmd": b"flow"}.items():
         report.save(tmp_path / f"graph.{suffix}")
         assert (tmp_path / f"graph.{suffix}").read_bytes()[:4] == magic
+
+
+def test_graphviz_takes_no_name_for_markup(program, clock):
+    program("dot")
+    names = ["<b>x</b>", "end\\", 'a\\"b', "\\N\\l", "&lt;", "node"]
+    report = record(Model(clock, **{name: Model(clock) for name in names}), clock)
+    assert set(names) <= set(svg_texts(report.diagram().render("svg")))
 
 
 def test_mermaid_labels_decode_to_the_names():

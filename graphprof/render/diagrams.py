@@ -31,8 +31,10 @@ def mermaid(picture: Picture) -> str:
 
 
 def _quoted(*lines: str) -> str:
-    escaped = (printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
-    return '"' + "\\n".join(escaped) + '"'
+    from graphviz.quoting import escape, nohtml, quote
+
+    # Graphviz reads HTML entities even in a plain label.
+    return quote(nohtml("\\n".join(escape(printable(line).replace("&", "&amp;")) for line in lines)))
 
 
 def dot(picture: Picture) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphprof.render.cells import Numbers, printable
-from graphprof.render.latex_cells import Column, columns_of, escape, siunitx_spec, typeset
+from graphprof.render.latex_cells import Column, columns_of, siunitx_spec, typeset
+from graphprof.render.latex_text import escape
 from graphprof.views.grid import Grid, Row
 
 OPTIONS = ("caption", "label", "siunitx", "total", "wide", "text_width", *Numbers._fields)

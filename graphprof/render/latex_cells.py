@@ -1,41 +1,16 @@
-"""LaTeX's cells: escaped text, and numbers with one scale and one precision for each column."""
+"""LaTeX's cells: numbers with one scale and one precision for each column."""
 
 from __future__ import annotations
 
 import math
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphprof.render.cells import Numbers, format_rows, given_decimals, header_of, printable
+from graphprof.render.cells import Numbers, format_rows, given_decimals, header_of
+from graphprof.render.latex_text import escape
 from graphprof.views import units
 from graphprof.views.grid import Grid, Row
-
-_ESCAPES = {
-    **{char: "\\" + char for char in "#$%&_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "|": r"\textbar{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    '"': r"\texttt{\char34}",
-    "`": r"\textasciigrave{}",
-    "'": r"\textquotesingle{}",
-    "\xb5": r"\ensuremath{\mu}",
-    "\xb1": r"\ensuremath{\pm}",
-    "\xdf": r"\ss{}",
-    "\xd7": r"\ensuremath{\times}",
-    "\xf8": r"\o{}",
-    "\xe6": r"\ae{}",
-    "\u2013": "--",
-    "\u2014": "---",
-}
-_COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
-_ACCENTS = dict(zip(_COMBINING, "`'^~=u.\"rHvc", strict=True))
-_LATIN_TWINS = "\u0391\u0392\u0395\u0396\u0397\u0399\u039a\u039c\u039d\u039f\u03a1\u03a4\u03a7\u03bf"
-_ESCAPES.update(zip(_LATIN_TWINS, "ABEZHIKMNOPTXo", strict=True))
 
 
 class Spread(NamedTuple):
@@ -57,25 +32,6 @@ class Column(NamedTuple):
     cells: list[str]  # Not yet escaped.
     numeric: bool
     spread: Spread | None
-
-
-def _character(char: str) -> str:
-    if char in _ESCAPES or char.isascii():
-        return _ESCAPES.get(char, char)
-    parts = unicodedata.normalize("NFD", char)
-    if parts[0].isascii() and parts[1:] in _ACCENTS:
-        return f"\\{_ACCENTS[parts[1]]}{{{parts[0]}}}"
-    if "\u0391" <= char <= "\u03a9" or "\u03b1" <= char <= "\u03c9":
-        name = unicodedata.name(char).split("LETTER ")[1].lower()
-        name = name.replace("lamda", "lambda").replace("final ", "var")
-        return f"\\ensuremath{{\\{name.capitalize() if char.isupper() else name}}}"
-    return f"[U+{ord(char):04X}]"  # pdflatex has no glyph for it without further fonts.
-
-
-def escape(text: str) -> str:
-    parts = re.split("(?<=-)(?=-)", printable(text))  # Two hyphens would join into a dash.
-    escaped = "{}".join("".join(map(_character, part)) for part in parts)
-    return re.sub(r"^\s*[\[*]", r"{}\g<0>", escaped)  # After a line break these would be read as its options.
 
 
 class _Scale(NamedTuple):
