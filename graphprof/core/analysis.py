@@ -7,7 +7,6 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import get_args
 
 from msgspec import Struct
 
@@ -16,7 +15,7 @@ from graphprof.core.errors import unknown
 from graphprof.core.forest import Forest
 from graphprof.core.graph import Dag, Edge
 from graphprof.core.recording import NO_PARENT, Metering, OpCount, Recording, Timing
-from graphprof.core.weights import Size, WeightSums
+from graphprof.core.weights import Size, WeightSums, owned_params, total_sizes
 
 Value = int | float | str | None
 
@@ -133,13 +132,18 @@ class Analysis:
         return WeightSums(self.recording.weights or (), self.dag)
 
     @cached_property
+    def owned_params(self) -> list[int]:
+        return owned_params(self.recording.weights or (), len(self.recording.nodes))
+
+    @cached_property
     def whole(self) -> Share:
+        sizes = total_sizes(self.recording.weights or ())
         called = [self.node_of[index] for index in self.root_paths]
-        net = add_costs([*self.own, Cost(params=self.weights.total("params"))])
+        net = add_costs([*self.own, Cost(params=sizes["params"])])
         roots = list(dict.fromkeys(called or self.recording.roots))
         # A proxy, so that a dropped report is freed at once and not by the collector.
         share = Share(weakref.proxy(self), roots, self.root_paths, net, self.root_paths)
-        share.sizes.update({size: self.weights.total(size) for size in get_args(Size)})
+        share.sizes.update(sizes)
         return share
 
     def share(self, node: int, paths: Sequence[int] | None = None) -> Share:
@@ -149,7 +153,7 @@ class Analysis:
         return Share(self, [node], paths, self.net_cost(node, paths), [at for at in paths if at in self.outermost])
 
     def net_cost(self, node: int, paths: Sequence[int]) -> Cost:
-        return add_costs([Cost(params=self.weights.owned_params[node]), *(self.own[path] for path in paths)])
+        return add_costs([Cost(params=self.owned_params[node]), *(self.own[path] for path in paths)])
 
     def op_share(self, op: OpCount, cost: Cost) -> Share:
         """An op has compute and an output shape, and is no node."""
@@ -175,6 +179,8 @@ class Share:
     the part of `paths` that is not nested in the rest. A `mixed` share lumps unlike nodes together.
     """
 
+    fixed: Mapping[str, Value] = {}  # Values by metric id, for what no formula can tell.
+
     def __init__(
         self,
         analysis: Analysis,
@@ -190,7 +196,6 @@ class Share:
         self.top = top = analysis.call_tree.outermost(paths) if top is None else top
         self.net = net
         self.mixed = mixed
-        self.fixed: Mapping[str, Value] = {}  # Values by metric id, for what no formula can tell.
         self.sizes: dict[Size, int] = {}
         calls = metered_calls = total_ns = macs = flops = 0
         for path in paths:

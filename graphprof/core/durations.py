@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
 
@@ -67,17 +66,14 @@ def pool(parts: Iterable[Durations]) -> Durations:
     filled = [part for part in parts if part.samples]
     if len(filled) < 2:
         return filled[0] if filled else Durations()
-    histogram: Counter[int] = Counter()
+    samples = sum_ns = squares = 0
+    histogram: dict[int, int] = {}
     for part in filled:
+        samples += part.samples
+        sum_ns += part.sum_ns
+        squares += part.squares
         for bucket, count in zip(part.buckets, part.counts, strict=True):
-            histogram[bucket] += count
-    buckets = sorted(histogram)
-    return Durations(
-        samples=sum(part.samples for part in filled),
-        sum_ns=sum(part.sum_ns for part in filled),
-        squares=sum(part.squares for part in filled),
-        min_ns=min(part.min_ns for part in filled),
-        max_ns=max(part.max_ns for part in filled),
-        buckets=tuple(buckets),
-        counts=tuple(histogram[bucket] for bucket in buckets),
-    )
+            histogram[bucket] = histogram.get(bucket, 0) + count
+    low, high = min([part.min_ns for part in filled]), max([part.max_ns for part in filled])
+    buckets = tuple(sorted(histogram))
+    return Durations(samples, sum_ns, squares, low, high, buckets, tuple([histogram[bucket] for bucket in buckets]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -18,6 +18,22 @@ _SIZES: dict[Size, Callable[[Weight], int]] = {
     "param_bytes": lambda weight: weight.bytes if weight.kind != "buffer" else 0,
     "buffer_bytes": lambda weight: weight.bytes if weight.kind == "buffer" else 0,
 }
+
+
+def total_sizes(weights: Sequence[Weight]) -> dict[Size, int]:
+    return {size: sum(map(of_weight, weights)) for size, of_weight in _SIZES.items()}
+
+
+def owned_params(weights: Sequence[Weight], node_count: int) -> list[int]:
+    """For each node. A tied parameter belongs to its first holder."""
+    return _add_up(weights, "params", [weight.nodes[0] for weight in weights], node_count)
+
+
+def _add_up(weights: Sequence[Weight], size: Size, places: Sequence[int], length: int) -> list[int]:
+    sums = [0] * length
+    for place, amount in zip(places, map(_SIZES[size], weights), strict=True):
+        sums[place] += amount
+    return sums
 
 
 class WeightSums:
@@ -51,31 +67,25 @@ class WeightSums:
                 for parent in dag.parents[node]:
                     self._trees_below.setdefault(parent, set()).update(trees)
 
-    def total(self, size: Size) -> int:
-        return sum(map(_SIZES[size], self._weights))
-
     def below(self, nodes: Sequence[int], size: Size) -> int:
         """What the nodes and their descendants hold, with each weight counted once."""
-        if size not in self._sums:
-            self._sums[size] = self._forest.sum_below(self._add_up(size, self._places, len(self._forest.parents)))
-        sums = self._sums[size]
-        if len(nodes) == 1:  # The trees below one node cannot overlap.
-            return sums[nodes[0]] + sum(map(sums.__getitem__, self._trees_below.get(nodes[0], ())))
-        subtrees = set(nodes).union(*(self._trees_below.get(node, ()) for node in nodes))
-        return sum(sums[root] for root in self._forest.outermost(list(subtrees)))
-
-    @cached_property
-    def owned_params(self) -> list[int]:
-        """For each node. A tied parameter belongs to its first holder."""
-        return self._add_up("params", (weight.nodes[0] for weight in self._weights), self._node_count)
+        sums, subtrees = self._within_trees(size), {*nodes}
+        for node in self._trees_below.keys() & subtrees:
+            subtrees |= self._trees_below[node]
+        # The trees below one node cannot overlap, but those of several nodes can.
+        return sum(map(sums.__getitem__, subtrees if len(nodes) == 1 else self._forest.outermost([*subtrees])))
 
     @cached_property
     def params_below(self) -> list[int]:
         """For each node."""
-        return [self.below([node], "params") for node in range(self._node_count)]
+        params = self._within_trees("params")[: self._node_count]
+        for node in self._trees_below:
+            params[node] = self.below([node], "params")
+        return params
 
-    def _add_up(self, size: Size, places: Iterable[int], length: int) -> list[int]:
-        sums = [0] * length
-        for place, amount in zip(places, map(_SIZES[size], self._weights), strict=True):
-            sums[place] += amount
-        return sums
+    def _within_trees(self, size: Size) -> list[int]:
+        """For each member of the forest, what lies below it in its own tree."""
+        if size not in self._sums:
+            own = _add_up(self._weights, size, self._places, len(self._forest.parents))
+            self._sums[size] = self._forest.sum_below(own)
+        return self._sums[size]

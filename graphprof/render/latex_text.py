@@ -22,7 +22,7 @@ _OWN = {
 # Half of pylatexenc's table needs packages, and it does not say which half. These need none.
 _IN_THE_KERNEL = re.compile(
     "[#$%&\\\\^_{}~"
-    "\xa1-\xaa\xac-\xb7\xb9\xba\xbc-\xbf\xc6\xd8\xdf\xe6\xf7\xf8\u0131\u0141\u0142\u0152\u0153"  # Latin signs and letters
+    "\xa1-\xaa\xac-\xb7\xb9\xba\xbc-\xbf\xc6\xd8\xdf\xe6\xf7\xf8\u0131\u0141\u0142\u0152\u0153"  # Latin
     "\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9"  # Greek
     "\u2013\u2014\u2018\u2019\u201c\u201d\u2020-\u2022\u2026\u20ac\u2122"  # punctuation
     "\u2190-\u2195\u2212\u221e\u2248\u2260\u2264\u2265]"  # arrows and mathematics

@@ -108,7 +108,7 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
             costs[owners[entry.paths[0]]].append(Cost(macs=-cost.macs, flops=-cost.flops))
     if analysis.weighed:
         by_node = {node: entry for entry in reversed(shown) for node in entry.nodes}
-        params, owned = dict.fromkeys(shown, 0), analysis.weights.owned_params
+        params, owned = dict.fromkeys(shown, 0), analysis.owned_params
         for node in analysis.dag.top_down:
             if node not in by_node:
                 paths, parents = analysis.paths_of[node], analysis.dag.parents[node]
