@@ -11,6 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import graphprof
+from graphprof.render.formats import FORMATS
 
 ON_ONE_LINE = [name.replace("\n", "\\n") for name in AWKWARD_NAMES]
 
@@ -129,6 +130,25 @@ def test_bad_formats_and_options(table, tmp_path, call, message):
     with pytest.raises(ValueError, match=message):
         call(table, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+def test_every_format_is_reached_by_its_name_and_its_suffixes(form, program, tmp_path):
+    if form.kind == "diagram":
+        program("dot")
+    if form.name == "xlsx":
+        pytest.importorskip("xlsxwriter")
+    report = awkward_report()
+    subject = {"report": report, "table": report.table(), "diagram": report.diagram()}[form.kind]
+    if form.file_only:
+        subject.save(tmp_path / f"file{form.suffixes[0]}")
+        assert (tmp_path / f"file{form.suffixes[0]}").stat().st_size > 1000
+        return
+    text = subject.render(form.name)
+    assert "root" in text
+    for suffix in form.suffixes:
+        report.save(tmp_path / f"file{suffix}")
+        assert (tmp_path / f"file{suffix}").read_bytes().decode().rstrip() == text.rstrip()
 
 
 @pytest.mark.parametrize("tablefmt", ["latex", "latex_raw", "latex_booktabs", "latex_longtable"])

@@ -9,6 +9,7 @@ from torch import nn
 
 import graphprof
 from graphprof import Column, Style
+from graphprof.core.metrics import METRICS
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -158,6 +159,17 @@ def test_units():
     assert "1.24 M" in str(report.table(columns="params")).splitlines()[2]
     assert "1,235,234" in str(report.table(columns="params", units="raw")).splitlines()[2]
     assert str(report).endswith(report.overview())
+
+
+@pytest.mark.parametrize("view", ["tree", "flat"])
+def test_a_metric_that_says_it_sums_does(view):
+    report = graphprof.profile(Residual(), torch.ones(1, 4), warmup=0, repeats=3)
+    # The totals count only the root's calls.
+    summed = [id for id, metric in METRICS.items() if metric.adds == "sum" and id != "calls"]
+    table = report.table(view, summed).to_dict()
+    assert {id: sum(filter(None, table[id])) for id in summed} == pytest.approx(
+        {id: report.totals[id] for id in summed}
+    )
 
 
 def test_the_params_view(small):
