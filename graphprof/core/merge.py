@@ -28,17 +28,14 @@ def add_values(parts: Iterable[Values | None]) -> Values | None:
     state = states.pop() if len(states) == 1 else "partial"
     elements, zeros = sum(part.elements for part in given), sum(part.zeros for part in given)
     nans, infs = sum(part.nans for part in given), sum(part.infs for part in given)
-    finite = [
-        (p.elements - p.nans - p.infs, p.mean, p.variance or 0.0, p.min or 0.0, p.max or 0.0)
-        for p in given
-        if p.mean is not None
-    ]
+    finite = [(part, part.elements - part.nans - part.infs, part.mean) for part in given if part.mean is not None]
     if not finite:
         return Values(state, elements, zeros, nans, infs)
-    counts, _, _, lows, highs = zip(*finite, strict=True)
-    mean = math.fsum(count * own for count, own, *_ in finite) / sum(counts)
-    variance = math.fsum(count * (spread + (own - mean) ** 2) for count, own, spread, *_ in finite) / sum(counts)
-    return Values(state, elements, zeros, nans, infs, mean, variance, min(lows), max(highs))
+    total = sum(count for _, count, _ in finite)
+    mean = math.fsum(count * own for _, count, own in finite) / total
+    variance = math.fsum(count * ((part.variance or 0.0) + (own - mean) ** 2) for part, count, own in finite) / total
+    low, high = min(part.min or 0.0 for part, _, _ in finite), max(part.max or 0.0 for part, _, _ in finite)
+    return Values(state, elements, zeros, nans, infs, mean, variance, low, high)
 
 
 def add_meterings(meterings: Sequence[Metering]) -> Metering:
@@ -142,9 +139,6 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         for key, value in recording.configuration:
             settings.setdefault(key, set()).update(value.split(" / "))
 
-    def largest(field: str) -> int | None:
-        return max((value for r in recordings if (value := getattr(r, field)) is not None), default=None)
-
     return Recording(
         nodes=tuple(nodes),
         roots=tuple(roots),
@@ -157,10 +151,14 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         outside_ops=tuple(sorted({name for recording in recordings for name in recording.outside_ops})),
         attention=any(recording.attention for recording in recordings),
         made_up_input=any(recording.made_up_input for recording in recordings),
-        optimizer_bytes=largest("optimizer_bytes"),
-        allocator_peak_bytes=largest("allocator_peak_bytes"),
+        optimizer_bytes=_largest(recording.optimizer_bytes for recording in recordings),
+        allocator_peak_bytes=_largest(recording.allocator_peak_bytes for recording in recordings),
         configuration=tuple((key, " / ".join(sorted(values))) for key, values in settings.items()),
     )
+
+
+def _largest(values: Iterable[int | None]) -> int | None:
+    return max((value for value in values if value is not None), default=None)
 
 
 def _merge_node(kept: Node, other: Node, declares: tuple[int, ...]) -> Node:

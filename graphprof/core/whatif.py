@@ -58,7 +58,7 @@ def _replay(run: Run, speeds: list[float]) -> float:
     return math.fsum(lengths[span] for span in run.roots)
 
 
-class _Strand(NamedTuple):
+class _Branch(NamedTuple):
     """A child on its caller's own track, or all the children on one other track."""
 
     ready: int  # When the caller started it or queued it.
@@ -68,29 +68,29 @@ class _Strand(NamedTuple):
     track: Track
 
 
-def _strands(run: Run, span: int, children: list[int], lengths: list[float], speed: float) -> list[_Strand]:
-    strands: dict[int, _Strand] = {}
+def _branches(run: Run, span: int, children: list[int], lengths: list[float], speed: float) -> list[_Branch]:
+    branches: dict[int, _Branch] = {}
     for child in children:
         number, start, end = run.track[child], run.start_ns[child], run.end_ns[child]
         key, track = (~child, Track("")) if number == run.track[span] else (number, run.tracks[number])
-        if (known := strands.get(key)) is None:
+        if (known := branches.get(key)) is None:
             ready = min(max(track.queued_ns, run.start_ns[span]), start) if track.pool else start
-            strands[key] = _Strand(ready, start, end, lengths[child], track)
+            branches[key] = _Branch(ready, start, end, lengths[child], track)
         else:
             longer = known.new_length + max(start - known.end, 0) / speed + lengths[child]
-            strands[key] = known._replace(end=max(end, known.end), new_length=longer)
-    return sorted(strands.values())
+            branches[key] = known._replace(end=max(end, known.end), new_length=longer)
+    return sorted(branches.values())
 
 
 def _schedule(run: Run, span: int, children: list[int], lengths: list[float], speed: float) -> float:
-    """A strand follows all that had ended when it was started, after the same gap of the caller's own work.
+    """A branch follows all that had ended when it was started, after the same gap of the caller's own work.
 
     A job in a pool then waits for the first free worker.
     """
     running: list[tuple[int, float]] = []
     pools: dict[int, tuple[list[int], list[float]]] = {}  # When the busy workers come free, then and now.
     joined, new_joined = run.start_ns[span], 0.0
-    for ready, start, end, new_length, track in _strands(run, span, children, lengths, speed):
+    for ready, start, end, new_length, track in _branches(run, span, children, lengths, speed):
         while running and running[0][0] <= ready:
             joined, ended = heapq.heappop(running)
             new_joined = max(new_joined, ended)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import TypeVar
 
 from graphprof.core.errors import check_count
@@ -12,9 +13,8 @@ from graphprof.views.folding import combine
 
 MAX_ROWS = 48
 Item = TypeVar("Item")
-# Thresholds of `Entry.weight`.
-_SLIGHT = 0.01
-_HEAVY = 0.25
+_SLIGHT = 0.01  # In a flat view, siblings that weigh less together get no row.
+_HEAVY = 0.25  # An entry that weighs more is opened, however light each of its many children is.
 _NEARLY_ALL = 0.9
 
 
@@ -23,9 +23,9 @@ def check_max_rows(max_rows: int | None) -> None:
         check_count("max_rows", max_rows, 1)
 
 
-def rest_label(count: int) -> str:
+def rest_label(rows: int) -> str:
     """Of the row that stands for those left out."""
-    return f"... {count:,} more"
+    return f"... {rows:,} more"
 
 
 def trim_list(items: Sequence[Item], room: int | None, weight: Callable[[Item], float] | None = None) -> list[Item]:
@@ -46,8 +46,8 @@ def _skip_wrappers(tops: list[Entry]) -> None:
                 others = sum(child.weight for child in entry.children) - main.weight
                 if main.weight <= _NEARLY_ALL * max(entry.weight, main.weight + others):
                     break
-                if main.stem:
-                    main.stem, main.label = entry.stem, f"{entry.label}.{main.label}"
+                if main.prefix:
+                    main.prefix, main.label = entry.prefix, f"{entry.label}.{main.label}"
                 entry = parent.children[index] = main
         pending += parent.children
 
@@ -55,24 +55,39 @@ def _skip_wrappers(tops: list[Entry]) -> None:
 def trim_tree(tops: list[Entry], max_rows: int, flat: bool) -> list[Entry]:
     """Show roots first, then their children, then the costliest of the rest. Siblings left over share one row."""
     _skip_wrappers(tops)
-    above = Entry("", [], [])
-    above.children = tops
+    above = Entry("", [], [], children=tops)
+    shown, opened = _choose(above, max_rows, flat)
+    pending = [above]
+    for entry in pending:
+        kept = [child for child in entry.children if child in shown]
+        rest = [child for child in entry.children if child not in shown]
+        is_inner = entry is not above and entry not in tops
+        if entry not in opened or (flat and is_inner and sum(child.weight for child in rest) < _SLIGHT):
+            entry.children = kept
+        elif len(rest) > 1:  # A single one takes no more room than the row that would stand for it.
+            row = combine(rest, rest_label(sum(child.repeats for child in rest)))
+            row.kind, row.prefix = "rest", f"{entry.name} " if entry.name else ""
+            entry.children = [*kept, row]
+        pending += entry.children
+    return above.children
+
+
+def _choose(above: Entry, max_rows: int, flat: bool) -> tuple[set[Entry], set[Entry]]:
+    """The entries to show, and those whose children are listed."""
     shown: set[Entry] = set()
     hidden: dict[Entry, int] = {}  # For each opened entry, how many of its children are not shown.
     heap: list[tuple[int, float, int, Entry, Entry]] = []
-    queued = 0
+    arrivals = count()  # Ties go to the earlier entry.
     # A flat row spells its whole name and has no parent beside it, so it must matter more to be worth reading.
     worth_a_row = (2 if flat else 0.5) / max_rows
 
     def offer(parent: Entry, level: int) -> None:
-        nonlocal queued
         crowded = parent.weight > _HEAVY and len(parent.children) > max_rows
         for child in parent.children:
             if level < 2 or crowded or child.weight >= worth_a_row:
-                queued += 1
-                heapq.heappush(heap, (min(level, 2), -child.weight, queued, child, parent))
+                heapq.heappush(heap, (min(level, 2), -child.weight, next(arrivals), child, parent))
 
-    hidden[above], rows = len(tops), 1
+    hidden[above], rows = len(above.children), 1
     offer(above, 0)
     while heap:
         level, _, _, entry, parent = heapq.heappop(heap)
@@ -83,17 +98,4 @@ def trim_tree(tops: list[Entry], max_rows: int, flat: bool) -> list[Entry]:
             hidden[parent] = left
             shown.add(entry)
             offer(entry, level + 1)
-
-    pending = [above]
-    for entry in pending:
-        rest = [child for child in entry.children if child not in shown]
-        if entry not in hidden:
-            entry.children = []
-        elif flat and entry is not above and entry not in tops and sum(child.weight for child in rest) < _SLIGHT:
-            entry.children = [child for child in entry.children if child in shown]
-        elif len(rest) > 1:
-            row = combine(rest, rest_label(sum(child.repeats for child in rest)))
-            row.kind, row.stem = "rest", f"{entry.name} " if entry.name else ""
-            entry.children = [child for child in entry.children if child in shown] + [row]
-        pending += entry.children
-    return above.children
+    return shown, set(hidden)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from graphprof.core.analysis import Analysis
@@ -12,25 +13,24 @@ Kind = Literal["node", "op", "rest"]  # "rest" stands for the siblings that were
 Step = TypeVar("Step")
 
 
+@dataclass(eq=False, slots=True)
 class Entry:
-    """Some calls of some nodes, or an op. `label` is the name as seen from the parent; `stem` is the rest."""
+    """A possible row: some calls of some nodes, or an op."""
 
-    stem = ""
+    label: str  # The name as seen from the parent.
+    nodes: list[int]
+    paths: list[int]
+    kind: Kind = "node"
+    prefix: str = ""  # The rest of the name.
     op: OpCount | None = None
-    repeats = 1
-    shape = 0  # Equal for entries of the same structure.
-    weight = 0.0  # Its largest share of the time, the compute or the parameters.
-
-    def __init__(self, label: str, nodes: list[int], paths: list[int], kind: Kind = "node") -> None:
-        self.label = label
-        self.nodes = nodes
-        self.paths = paths
-        self.kind = kind
-        self.children: list[Entry] = []
+    repeats: int = 1
+    structure: int = 0  # Equal for entries that can fold together.
+    weight: float = 0.0  # Its largest share of the time, the compute or the parameters.
+    children: list[Entry] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return self.stem + self.label
+        return self.prefix + self.label
 
 
 def walk(tops: Iterable[Entry]) -> list[Entry]:
@@ -104,14 +104,16 @@ def prune(tops: list[Entry], depth: int | None, keeps: Callable[[Entry], bool] |
 
 
 def shorten_labels(entries: list[Entry]) -> None:
+    """Under `encoder`, the row of `encoder.layer` reads `layer`."""
     for entry in [entry for entry in entries if entry.children]:
-        stem = entry.stem + entry.label + "."
+        prefix = entry.name + "."
         for child in entry.children:
-            if child.label.startswith(stem):
-                child.stem, child.label = stem, child.label[len(stem) :]
+            if child.label.startswith(prefix):
+                child.prefix, child.label = prefix, child.label[len(prefix) :]
 
 
 def weigh(analysis: Analysis, entries: list[Entry]) -> None:
+    """Set each entry's `weight`, by which folding and the budget judge what matters."""
     whole, total_ns, flops_below = analysis.whole, analysis.total_ns, analysis.flops_below
     params_below = analysis.weights.params_below
     # Time counts most where it was measured, then compute, then parameters.
@@ -147,7 +149,5 @@ def add_ops(analysis: Analysis, tops: list[Entry], room: int, depth: int | None)
     for entry, ops in found:
         rows = []
         for path, op in ops:
-            row = Entry(op.name, [], [path], "op")
-            row.op, row.stem = op, f"{entry.name}:"
-            rows.append((op.after, row))
+            rows.append((op.after, Entry(op.name, [], [path], "op", prefix=f"{entry.name}:", op=op)))
         entry.children = in_execution_order([(child.nodes[0], child) for child in entry.children], rows)
