@@ -115,9 +115,14 @@ def test_show_merges_and_neither_it_nor_compare_imports_torch(run):
     assert done.stdout.split() == ["name,calls", "a,10", "Model,10"]
     imports = done.stderr + run("compare", "base.json", "slow.json", python=["-X", "importtime"]).stderr
     assert "graphprof.report" in imports
-    assert not any(f" {name}\n" in imports for name in ("torch", "numpy", "networkx"))
+    assert not any(f" {name}\n" in imports for name in ("torch", "numpy"))
     assert run("show", "base.json", "-f", "mermaid").stdout.startswith("flowchart")
     assert r"\caption{Mine}" in run("show", "base.json", "-f", "latex_booktabs", "--caption", "Mine").stdout
+
+
+def test_compare_saves_a_table_with_its_options_as_html(run, tmp_path):
+    assert run("compare", "base.json", "slow.json", "--columns", "p95_s", "-o", "out.html").returncode == 0
+    assert ">p95</th>" in (tmp_path / "out.html").read_text()
 
 
 @pytest.mark.parametrize(("other", "threshold", "status"), [("slow", "10", 1), ("slow", "150", 0), ("jitter", "1", 0)])
@@ -136,6 +141,7 @@ def test_compares_threshold_sets_the_exit_status(run, other, threshold, status):
         ("show base.json -f json --depth 1", "--depth does not apply"),
         ("show base.json --caption x", "--caption does not apply"),
         ("show base.json -o no/where.md", "folder does not exist"),
+        ("compare base.json slow.json -f mermaid", "unknown format 'mermaid'"),
         ("compare base.json", "two or more"),
         ("compare base.json slow.json --threshold 1 --metric macs", "macs was not measured in base"),
         ("summary nowhere:model", "No module named 'nowhere'"),

@@ -11,6 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import graphprof
+from graphprof.render.formats import FORMATS
 
 ON_ONE_LINE = [name.replace("\n", "\\n") for name in AWKWARD_NAMES]
 
@@ -131,6 +132,25 @@ def test_bad_formats_and_options(table, tmp_path, call, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+def test_every_format_is_reached_by_its_name_and_its_suffixes(form, program, tmp_path):
+    if form.kind == "diagram":
+        program("dot")
+    if form.name == "xlsx":
+        pytest.importorskip("xlsxwriter")
+    report = awkward_report()
+    subject = {"report": report, "table": report.table(), "diagram": report.diagram()}[form.kind]
+    if form.file_only:
+        subject.save(tmp_path / f"file{form.suffixes[0]}")
+        assert (tmp_path / f"file{form.suffixes[0]}").stat().st_size > 1000
+        return
+    text = subject.render(form.name)
+    assert "root" in text
+    for suffix in form.suffixes:
+        report.save(tmp_path / f"file{suffix}")
+        assert (tmp_path / f"file{suffix}").read_bytes().decode().rstrip() == text.rstrip()
+
+
 @pytest.mark.parametrize("tablefmt", ["latex", "latex_raw", "latex_booktabs", "latex_longtable"])
 def test_latex_keeps_names(compile_latex, tablefmt):
     text, log = compile_latex(awkward_report().table("flat", ["net_s", "type"]).render(tablefmt))
@@ -139,6 +159,18 @@ def test_latex_keeps_names(compile_latex, tablefmt):
         # This font encoding draws an underscore as a rule, which is no text.
         assert name.replace("_", "").replace(" ", "") in squeezed.replace("_", "")
     assert "Overfull" not in log
+
+
+def test_latex_compiles_any_character_with_no_package(compile_latex, clock):
+    characters = "".join(filter(str.isprintable, map(chr, range(0x21, 0x2400))))
+    names = ["\u0141\xf3d\u017a", "m\u01ce", "\u0171", "\u03b5\u2264\u0394", "\u4e2d", "\u0416"]
+    names += [characters[at : at + 12] for at in range(0, len(characters), 12)]
+    report = record(Model(clock, **{name: Model(clock) for name in names}), clock)
+    source = report.table(columns=["calls"], max_rows=None).render("latex")
+    text, log = compile_latex(source)
+    assert source.startswith("% Needs \\usepackage{longtable}\n") and "Missing character" not in log
+    assert all(written in source for written in (r"\L{}\'{o}d\'{z}", r"m\v{a}", r"\H{u}"))
+    assert all(printed in text for printed in ("\u03b5\u2264", "[U+4E2D]", "[U+0416]"))
 
 
 @pytest.mark.parametrize("siunitx", [False, True])
@@ -166,6 +198,12 @@ def test_latex_tables_of_any_length_fit_the_page(compile_latex, clock, rows):
     assert text.count("Name") == text.count("\f") >= 1 + rows // 100
 
 
+def test_latex_can_leave_an_unknown_cell_empty():
+    mixed = awkward_report().table(columns=["p50_s"], max_rows=3)
+    assert mixed.to_dict()["p50_s"][2] is None
+    assert r"more &  \\" in mixed.render("latex_booktabs", missingval="")
+
+
 def svg_texts(svg):
     return [element.text for element in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]
 
@@ -177,6 +215,13 @@ def test_graphviz_keeps_names_and_draws_every_format(program, tmp_path):
     for suffix, magic in {"png": b"\x89PNG", "pdf": b"%PDF", "dot": b"digr", "mmd": b"flow"}.items():
         report.save(tmp_path / f"graph.{suffix}")
         assert (tmp_path / f"graph.{suffix}").read_bytes()[:4] == magic
+
+
+def test_graphviz_takes_no_name_for_markup(program, clock):
+    program("dot")
+    names = ["<b>x</b>", "end\\", 'a\\"b', "\\N\\l", "&lt;", "node"]
+    report = record(Model(clock, **{name: Model(clock) for name in names}), clock)
+    assert set(names) <= set(svg_texts(report.diagram().render("svg")))
 
 
 def test_mermaid_labels_decode_to_the_names():

@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from graphprof.core.durations import Durations, pool
 from graphprof.core.errors import unknown
-from graphprof.core.graph import Dag, Edge, Holdings
+from graphprof.core.forest import Forest
+from graphprof.core.graph import Dag, Edge
 from graphprof.core.recording import NO_PARENT, Metering, OpCount, Recording, Timing
+from graphprof.core.weights import Size, WeightSums, owned_params, total_sizes
+
+Value = int | float | str | None
 
 
-class Cost(NamedTuple):
+class Cost(Struct, frozen=True, gc=False):
     """The amounts that have exactly one owner."""
 
     ns: int = 0
@@ -25,8 +30,15 @@ class Cost(NamedTuple):
     params: int = 0
 
 
-def add_costs(costs: Iterable[Sequence[int]]) -> Cost:
-    return Cost(*map(sum, zip(*costs, strict=True)))
+def add_costs(costs: Iterable[Cost]) -> Cost:
+    ns = critical_ns = macs = flops = params = 0
+    for cost in costs:
+        ns += cost.ns
+        critical_ns += cost.critical_ns
+        macs += cost.macs
+        flops += cost.flops
+        params += cost.params
+    return Cost(ns, critical_ns, macs, flops, params)
 
 
 class Analysis:
@@ -41,7 +53,8 @@ class Analysis:
         self.calls = [timing.calls for timing in self.timings]
         self.total_ns = [timing.total_ns for timing in self.timings]
         self.metered_calls = [metering.calls for metering in self.meterings]
-        self.parent_of = (*parents, NO_PARENT)  # The last answers for NO_PARENT itself.
+        self.parent_of = parents
+        self.call_tree = Forest(parents)
         self.timed = any(self.calls) or any(self.total_ns)
         self.metered = recording.metered_runs > 0
         self.weighed = recording.weights is not None
@@ -54,8 +67,8 @@ class Analysis:
 
         self.run_unit, self.scale = self._scales()
         self.own = [self._own_cost(index) for index in range(len(parents))]
-        self.macs_below = self.sum_below(cost.macs for cost in self.own)
-        self.flops_below = self.sum_below(cost.flops for cost in self.own)
+        self.macs_below = self.call_tree.sum_below(cost.macs for cost in self.own)
+        self.flops_below = self.call_tree.sum_below(cost.flops for cost in self.own)
 
     def _own_cost(self, path: int) -> Cost:
         macs = other_flops = 0
@@ -76,13 +89,6 @@ class Analysis:
             for index in range(len(scale)):
                 scale[index] = unit // runs[index] if index in runs else scale[self.parent_of[index]]
         return unit, scale
-
-    def sum_below(self, amounts: Iterable[int]) -> list[int]:
-        """For each path, its own amount plus those of all the paths it leads to."""
-        sums, parents = [*amounts, 0], self.parent_of
-        for index in reversed(range(len(sums) - 1)):
-            sums[parents[index]] += sums[index]
-        return sums[:-1]
 
     def flops(self, macs: int, other_flops: int) -> int:
         return self.recording.flops_per_mac * macs + other_flops
@@ -105,20 +111,9 @@ class Analysis:
         return {node.name: index for index, node in enumerate(self.recording.nodes)}
 
     @cached_property
-    def outermost(self) -> list[bool]:
-        """For each path, whether no caller above it is the same node: recursion's time counts once."""
-        flags = [True] * len(self.own)
-        entered = [0] * len(self.paths_of)
-        stack = list(self.root_paths)
-        while stack:
-            index = stack.pop()
-            node = self.recording.paths[index if index >= 0 else ~index].node
-            if index >= 0:
-                flags[index] = not entered[node]
-                stack.append(~index)
-                stack += self.children[index]
-            entered[node] += 1 if index >= 0 else -1
-        return flags
+    def outermost(self) -> set[int]:
+        """The paths that have no caller of the same node above them: recursion's time counts once."""
+        return {path for paths in self.paths_of for path in self.call_tree.outermost(paths)}
 
     @cached_property
     def call_edges(self) -> dict[Edge, list[int]]:
@@ -130,21 +125,24 @@ class Analysis:
 
     @cached_property
     def dag(self) -> Dag:
-        nodes = self.recording.nodes
-        declared = [(index, child) for index, node in enumerate(nodes) for child in node.declares]
-        return Dag(len(nodes), self.call_edges, declared)
+        return Dag(self.recording.nodes, self.call_edges)
 
     @cached_property
-    def holdings(self) -> Holdings:
-        return Holdings(self.recording, self.dag)
+    def weights(self) -> WeightSums:
+        return WeightSums(self.recording.weights or (), self.dag)
+
+    @cached_property
+    def owned_params(self) -> list[int]:
+        return owned_params(self.recording.weights or (), len(self.recording.nodes))
 
     @cached_property
     def whole(self) -> Share:
-        sizes = {measure: sum(amounts) for measure, amounts in self.holdings.amounts.items()}
+        sizes = total_sizes(self.recording.weights or ())
         called = [self.node_of[index] for index in self.root_paths]
         net = add_costs([*self.own, Cost(params=sizes["params"])])
+        roots = list(dict.fromkeys(called or self.recording.roots))
         # A proxy, so that a dropped report is freed at once and not by the collector.
-        share = Share(weakref.proxy(self), list(dict.fromkeys(called or self.recording.roots)), self.root_paths, net)
+        share = Share(weakref.proxy(self), roots, self.root_paths, net, self.root_paths)
         share.sizes.update(sizes)
         return share
 
@@ -152,8 +150,18 @@ class Analysis:
         """The node's calls on `paths`, by default on all of its paths."""
         if paths is None:
             paths = self.paths_of[node]
-        net = add_costs([Cost(params=self.holdings.owned_params[node]), *map(self.own.__getitem__, paths)])
-        return Share(self, [node], paths, net, [index for index in paths if self.outermost[index]])
+        return Share(self, [node], paths, self.net_cost(node, paths), [at for at in paths if at in self.outermost])
+
+    def net_cost(self, node: int, paths: Sequence[int]) -> Cost:
+        return add_costs([Cost(params=self.owned_params[node]), *(self.own[path] for path in paths)])
+
+    def op_share(self, op: OpCount, cost: Cost) -> Share:
+        """An op has compute and an output shape, and is no node."""
+        share = Share(self, [], [], cost)
+        share.macs, share.flops, share.metered = cost.macs, cost.flops, op.known
+        calls = None if self.timed else op.calls
+        share.fixed = {"type": "op", "output_shape": op.output_shape, "net_params": 0, "calls": calls}
+        return share
 
 
 def _group(keys: Iterable[int], size: int) -> list[list[int]]:
@@ -168,8 +176,10 @@ class Share:
     """Some calls of some nodes: what a metric reads.
 
     `net` may hold more than these calls' own cost, since a row also owns what is hidden below it. `top` is
-    the part of `paths` that is not nested in the rest. `fixed` gives metric values outright.
+    the part of `paths` that is not nested in the rest. A `mixed` share lumps unlike nodes together.
     """
+
+    fixed: Mapping[str, Value] = {}  # Values by metric id, for what no formula can tell.
 
     def __init__(
         self,
@@ -178,15 +188,15 @@ class Share:
         paths: Sequence[int],
         net: Cost,
         top: Sequence[int] | None = None,
-        fixed: dict[str, Any] | None = None,
+        mixed: bool = False,
     ) -> None:
         self.analysis = analysis
         self.nodes = nodes
         self.paths = paths
-        self.top = top = paths if top is None else top
+        self.top = top = analysis.call_tree.outermost(paths) if top is None else top
         self.net = net
-        self.fixed = fixed or {}
-        self.sizes: dict[str, int] = {}
+        self.mixed = mixed
+        self.sizes: dict[Size, int] = {}
         calls = metered_calls = total_ns = macs = flops = 0
         for path in paths:
             calls += analysis.calls[path]
@@ -205,6 +215,7 @@ class Share:
         self.metered = (
             analysis.metered and bool(self.metered_calls or not self.calls) and not (opaque and not self.flops)
         )
+        self.sized = self.metered and bool(nodes)
 
     @property
     def timings(self) -> list[Timing]:
@@ -218,8 +229,8 @@ class Share:
     def durations(self) -> Durations:
         return pool([timing.durations for timing in self.timings])
 
-    def size(self, measure: str) -> int:
-        """The distinct weights below the nodes, by one of `Holdings.amounts`."""
-        if measure not in self.sizes:
-            self.sizes[measure] = self.analysis.holdings.below(self.nodes, measure)
-        return self.sizes[measure]
+    def size(self, size: Size) -> int:
+        """Of the distinct weights below the nodes."""
+        if size not in self.sizes:
+            self.sizes[size] = self.analysis.weights.below(self.nodes, size)
+        return self.sizes[size]

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphprof.render.cells import Numbers, printable
-from graphprof.render.latex_cells import Column, columns_of, escape, siunitx_spec, typeset
+from graphprof.render.latex_cells import Column, columns_of, siunitx_spec, typeset
+from graphprof.render.latex_text import escape
 from graphprof.views.grid import Grid, Row
 
 OPTIONS = ("caption", "label", "siunitx", "total", "wide", "text_width", *Numbers._fields)
@@ -82,7 +83,6 @@ def latex(
     grid: Grid,
     tablefmt: str,
     *,
-    floating: bool = True,
     caption: str | None = None,
     label: str | None = None,
     siunitx: bool = False,
@@ -111,7 +111,7 @@ def latex(
         body.append(" & ".join([_name(row, bool(fit.name_width)), *cells]) + (r" \\" if cells else r" \tabularnewline"))
     layout = "{@{}" + (f"p{{{fit.name_width}pt}}" if fit.name_width else "l") + "".join(head.specs) + "@{}}"
 
-    floating = floating or wide or caption is not None or label is not None
+    floating = grid.floats or wide or caption is not None or label is not None
     if caption is None:
         caption = " ".join([escape(grid.caption), *(c.spread.sentence for c in columns if c.spread)])
     else:

@@ -1,41 +1,16 @@
-"""LaTeX's cells: escaped text, and numbers with one scale and one precision for each column."""
+"""LaTeX's cells: numbers with one scale and one precision for each column."""
 
 from __future__ import annotations
 
 import math
 import re
-import unicodedata
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from graphprof.render.cells import Numbers, format_rows, given_decimals, header_of, is_text, printable
+from graphprof.render.cells import Numbers, format_rows, given_decimals, header_of
+from graphprof.render.latex_text import escape
 from graphprof.views import units
 from graphprof.views.grid import Grid, Row
-
-_ESCAPES = {
-    **{char: "\\" + char for char in "#$%&_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "|": r"\textbar{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    '"': r"\texttt{\char34}",
-    "`": r"\textasciigrave{}",
-    "'": r"\textquotesingle{}",
-    "\xb5": r"\ensuremath{\mu}",
-    "\xb1": r"\ensuremath{\pm}",
-    "\xdf": r"\ss{}",
-    "\xd7": r"\ensuremath{\times}",
-    "\xf8": r"\o{}",
-    "\xe6": r"\ae{}",
-    "\u2013": "--",
-    "\u2014": "---",
-}
-_COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
-_ACCENTS = dict(zip(_COMBINING, "`'^~=u.\"rHvc", strict=True))
-_LATIN_TWINS = "\u0391\u0392\u0395\u0396\u0397\u0399\u039a\u039c\u039d\u039f\u03a1\u03a4\u03a7\u03bf"
-_ESCAPES.update(zip(_LATIN_TWINS, "ABEZHIKMNOPTXo", strict=True))
 
 
 class Spread(NamedTuple):
@@ -45,9 +20,9 @@ class Spread(NamedTuple):
     sentence: str
 
 
-_SPREADS = {
-    ("p50_s", "iqr_s"): Spread("({})", "Latency is the median, with the IQR in brackets."),
-    ("mean_s", "std_s"): Spread(r"$\pm$\,{}", r"Latency is the mean $\pm$ sd."),
+_SPREADS = {  # By the centre.
+    "p50_s": Spread("({})", "Latency is the median, with the IQR in brackets."),
+    "mean_s": Spread(r"$\pm$\,{}", r"Latency is the mean $\pm$ sd."),
 }
 
 
@@ -59,32 +34,13 @@ class Column(NamedTuple):
     spread: Spread | None
 
 
-def _character(char: str) -> str:
-    if char in _ESCAPES or char.isascii():
-        return _ESCAPES.get(char, char)
-    parts = unicodedata.normalize("NFD", char)
-    if parts[0].isascii() and parts[1:] in _ACCENTS:
-        return f"\\{_ACCENTS[parts[1]]}{{{parts[0]}}}"
-    if "\u0391" <= char <= "\u03a9" or "\u03b1" <= char <= "\u03c9":
-        name = unicodedata.name(char).split("LETTER ")[1].lower()
-        name = name.replace("lamda", "lambda").replace("final ", "var")
-        return f"\\ensuremath{{\\{name.capitalize() if char.isupper() else name}}}"
-    return f"[U+{ord(char):04X}]"  # pdflatex has no glyph for it without further fonts.
-
-
-def escape(text: str) -> str:
-    parts = re.split("(?<=-)(?=-)", printable(text))  # Two hyphens would join into a dash.
-    escaped = "{}".join("".join(map(_character, part)) for part in parts)
-    return re.sub(r"^\s*[\[*]", r"{}\g<0>", escaped)  # After a line break these would be read as its options.
-
-
 class _Scale(NamedTuple):
     factor: float = 1.0
     name: str = ""
     decimals: int = 0
 
 
-def _scale(sizes: list[Any], unit: str, digits: int) -> _Scale:
+def _scale(sizes: list[float], unit: str, digits: int) -> _Scale:
     """The largest value gets `digits`, and the smallest one more decimal if it needs it."""
     if unit == "x":
         return _Scale(1.0, "\xd7", 2)
@@ -100,7 +56,7 @@ def _scale(sizes: list[Any], unit: str, digits: int) -> _Scale:
     return _Scale(factor, "1/s" if name == "/s" else name.replace("us", "\xb5s"), decimals)
 
 
-def _fixed(value: Any, decimals: int) -> str:
+def _fixed(value: float, decimals: int) -> str:
     """A value too small for the column's precision does not pass for zero."""
     step = 10.0**-decimals
     return f"<{step:.{decimals}f}" if 0 < value < step / 2 else f"{value:,.{decimals}f}"
@@ -114,15 +70,19 @@ def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column
         values = [row.values[index] for row in rows]
         cells = [line[index] for line in formatted]
         sizes = [abs(value) for value in values if type(value) in (int, float) and math.isfinite(value)]
-        numeric = not is_text(heading) and len(sizes) == sum(value is not None for value in values)
-        spread = _SPREADS.get((grid.headings[index - 1].id, heading.id)) if index else None
+        numeric = not heading.is_text and len(sizes) == sum(value is not None for value in values)
+        centre = grid.headings[index - 1].id if index else None
+        spread = _SPREADS[centre] if centre and heading.spread_of == centre else None
         settled = heading.unit in ("%", "change") or (heading.unit == "number" and given_decimals(values) is not None)
         if not spread:
             scalable = grid.style.units == "human" and numeric and any(sizes) and not settled
             scale = _scale(sizes, heading.unit, grid.style.digits) if scalable else None
         if scale:
             scaled = [None if value is None else value / scale.factor for value in values]
-            cells = [numbers.forced(value, index) or _fixed(value, scale.decimals) for value in scaled]
+            cells = [
+                numbers.missingval if value is None else numbers.forced(value, index) or _fixed(value, scale.decimals)
+                for value in scaled
+            ]
         columns.append(Column(header_of(heading, grid), scale.name if scale else "", cells, numeric, spread))
     return columns
 
