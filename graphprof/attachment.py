@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from graphprof.core.recording import NO_PARENT, Recording, Run, Timing
 from graphprof.discovery import roots
 from graphprof.discovery.catalog import Catalog
-from graphprof.discovery.changes import change_finder
+from graphprof.discovery.changes import change_finder, count_replacements
 from graphprof.discovery.describe import GpuFinder, configuration, describe_nodes
 from graphprof.discovery.entries import PatchedEntries
 from graphprof.discovery.section_names import SectionNames
@@ -55,6 +55,7 @@ class Attachment:
         with lock:
             self._undo.callback(threads.follow(self.tracer))
             self._undo.callback(hide_from_torchscript())
+            self._undo.callback(count_replacements())
         self.tracer.before_request, self.tracer.after_fork = self._before_request, self._forget_meter
 
     @classmethod

@@ -213,3 +213,38 @@ def test_modules_patched_through_their_class_compile_whole():
         assert "forward" not in vars(model.body)
         for function in (model.body, Functional(), lambda x: model.body.forward(x), model.step):
             assert torch.equal(torch.compile(function, backend="eager", fullgraph=True)(X), function(X))
+
+
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+class DecoratedLayer(nn.Linear):
+    forward = decorated(nn.Linear.forward)
+
+
+class DecoratedPlain:
+    predict = decorated(Scale.__call__)
+
+
+class DecoratedCall:
+    __call__ = decorated(Scale.__call__)
+
+
+@pytest.mark.parametrize(
+    ("part", "use"),
+    [
+        (DecoratedLayer(4, 4), lambda part, x: part.forward(part(x))),
+        (DecoratedPlain(), lambda part, x: part.predict(x)),
+        (DecoratedCall(), lambda part, x: part(x)),
+    ],
+)
+def test_decorated_methods_compile_while_attached(part, use):
+    plain = torch.compile(lambda x: use(part, x), backend="eager", fullgraph=True)(X)
+    whole = not isinstance(part, DecoratedCall)
+    with graphprof.Profiler(part):
+        assert torch.equal(torch.compile(lambda x: use(part, x), backend="eager", fullgraph=whole)(X), plain)

@@ -127,7 +127,7 @@ def test_more_runs_are_made_only_where_recording_would_show(us, runs):
     clock, calls = CostlyClock(300), []
     model = Layer(clock, 1, *tiny(clock, 5, us))
     model.spend = lambda: calls.append(1)
-    graphprof.profile(model, X, repeats=40, clock=clock)
+    graphprof.profile(model, X, warmup=3, repeats=40, clock=clock)
     assert len(calls) == runs
 
 

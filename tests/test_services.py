@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import Model, Sleeper, column, run_in_fake_time
+from helpers import Model, Sleeper, column, flushing_every, run_in_fake_time
 
 import graphprof
 from graphprof.discovery.section_names import MAX_SECTIONS
@@ -133,19 +133,17 @@ def test_a_signal_handler_may_ask_at_any_line(clock, action):
     assert calls == {"Model": 2000, "leaf": 2000} if action != "reset" else calls["Model"] <= 2000
 
 
-def test_an_interrupt_at_any_line_of_a_flush_loses_nothing(clock):
+def test_an_interrupt_in_any_function_of_a_flush_loses_nothing(clock):
     def trace(frame, event, argument):
         in_flush = frame.f_globals["__name__"].endswith(("log", "backlog", "fold", "aggregates", "histogram"))
         place = frame.f_code.co_filename, frame.f_lineno
-        # Python raises interrupts at calls and loops, and so not while a `with` or a `finally` is being left.
         if event == "call" and in_flush and place not in visited:
             visited.add(place)
             raise KeyboardInterrupt
 
-    model, visited, calls = Model(clock, 1, leaf=Model(clock, 1)), set(), 0
-    with graphprof.Profiler(model, clock=clock) as profiler:
-        while calls < 4000:
-            calls += 1
+    model, visited = Model(clock, 1, leaf=Model(clock, 1)), set()
+    with graphprof.Profiler(model, clock=clock) as profiler, flushing_every(5):
+        for _ in range(400):
             try:
                 sys.settrace(trace)
                 model.predict()
@@ -154,7 +152,7 @@ def test_an_interrupt_at_any_line_of_a_flush_loses_nothing(clock):
             finally:
                 sys.settrace(None)
     assert len(visited) > 15
-    assert column(profiler.report(), "net_s") == {"Model": 4000, "leaf": 4000}
+    assert column(profiler.report(), "net_s") == {"Model": 400, "leaf": 400}
 
 
 def test_section_names_past_the_limit_share_a_row_until_a_reset(clock):

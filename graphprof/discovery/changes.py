@@ -4,28 +4,50 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any
 
 from graphprof.discovery.nodes import Found, Link
 from graphprof.patching.methods import Patch
+from graphprof.patching.process import Shared, Undo, when_imported
 from graphprof.tracing.objects import Ref
 
 _ALWAYS_CHECKED = 64
 _SECONDS_PER_CHECK = 50e-6  # About a hundred times what one takes.
 
 
+_replacements = 0  # How often any torch module has had a sub-module assigned over another.
+
+
+def _on_registration(module: Any, name: str, child: object) -> None:
+    global _replacements
+    if name in module._modules:
+        _replacements += 1
+
+
+def _add_hook(modules: ModuleType) -> Undo:
+    return modules.register_module_module_registration_hook(_on_registration).remove
+
+
+count_replacements = Shared(lambda: [when_imported("torch.nn.modules.module", _add_hook)]).use
+
+
 class _Checks:
-    """A few are made for every request. Many are made as often as keeps them to a hundredth of the time."""
+    """A few are made for every request.
+
+    Many are made when torch tells of a replacement, and else as often as keeps them to a hundredth of the time.
+    """
 
     def __init__(self) -> None:
         self.links: list[tuple[int, Ref, Link]] = []
         self.patches: list[tuple[int, Patch]] = []
-        self._due = 0.0
+        self._due, self._replacements = 0.0, _replacements
 
     def add_failing(self, changed: list[int]) -> None:
         if (many := len(self.links) + len(self.patches) - _ALWAYS_CHECKED) > 0:
-            if (now := time.monotonic()) < self._due:
+            if (now := time.monotonic()) < self._due and self._replacements == _replacements:
                 return
-            self._due = now + many * _SECONDS_PER_CHECK
+            self._due, self._replacements = now + many * _SECONDS_PER_CHECK, _replacements
         for index, holder, link in self.links:
             if (model := holder()) is not None and not link.holds_from(model):
                 changed.append(index)

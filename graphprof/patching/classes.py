@@ -18,8 +18,6 @@ from graphprof.tracing.torchstate import compiling_test
 class _Descriptor:
     """Gives patched instances their wrapper, and all others what they got before."""
 
-    __slots__ = ("__weakref__", "cls", "compiling", "name", "original", "stacks")
-
     def __init__(self, cls: type, name: str) -> None:
         self.cls, self.name, self.compiling = cls, name, compiling_test()
         self.original: Any = vars(cls).get(name, MISSING)
@@ -27,15 +25,16 @@ class _Descriptor:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         compiling = self.compiling
-        if compiling() and type(self.original) is FunctionType and instance is not None:
-            return partial(self.original, instance)  # The only binding that torch 2.9 can trace.
-        if (stack := self.stacks.get(id(instance))) is not None:
+        if compiling():
+            if type(self.original) is FunctionType and instance is not None:
+                return partial(self.original, instance)  # The only binding that dynamo can trace.
+        elif (stack := self.stacks.get(id(instance))) is not None:
             bind = stack.bind
             return bind(instance)
         if self.original is MISSING:
             return getattr(super(self.cls, owner if instance is None else instance), self.name)
-        bind = getattr(type(self.original), "__get__", None)
-        return bind(self.original, instance, owner) if bind else self.original
+        get = getattr(type(self.original), "__get__", None)
+        return get(self.original, instance, owner) if get else self.original
 
     def __reduce__(self) -> tuple[object, ...]:
         # cloudpickle copies a script's classes member by member, to processes that have no profiler.
@@ -43,14 +42,12 @@ class _Descriptor:
         return operator.getitem, ([next(inherited, None) if self.original is MISSING else self.original], 0)
 
 
-class _FunctionDescriptor(_Descriptor):
-    """Dynamo compiles a method only if it is a function, so to dynamo this is the one that it hides."""
-
-    __slots__ = ()
+class _CallDescriptor(_Descriptor):
+    """Dynamo compiles the call of an object only through a function, so to dynamo this is the one that it hides."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return FunctionType if is_being_compiled() else _FunctionDescriptor
+        return FunctionType if is_being_compiled() else _CallDescriptor
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.original, name)
@@ -100,5 +97,8 @@ def class_stack(holder: object, name: str, method: Function) -> ClassStack:
         raise TypeError(f"cannot patch {cls.__name__}.{name}, a built-in: call it inside profiler.section(name)")
     descriptor: Any = vars(cls).get(name)
     if not issubclass(type(descriptor), _Descriptor):
-        descriptor = (_FunctionDescriptor if type(descriptor) is FunctionType else _Descriptor)(cls, name)
+        # Dynamo's checks read a closure or a default from a real function only. There it breaks its graph instead.
+        is_call = name == "__call__" and type(descriptor) is FunctionType
+        is_call = is_call and not (descriptor.__closure__ or descriptor.__defaults__ or descriptor.__kwdefaults__)
+        descriptor = (_CallDescriptor if is_call else _Descriptor)(cls, name)
     return descriptor.stacks.get(id(holder)) or ClassStack(descriptor, holder, method)

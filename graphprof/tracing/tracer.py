@@ -108,7 +108,7 @@ class Tracer:
 
     def _parent_for(self, site: Site, current: Span) -> Span:
         """The context's span, unless that has ended and the call is not part of its work."""
-        if self.one_run_at_a_time and (current is self.idle or not current.is_running()):
+        if self.one_run_at_a_time and (not current.is_running() or (current is self.idle and not site.is_root)):
             current = self._latest_root if self._latest_root.is_running() else current
         if (listener := current.run.listener) and not listener.active:
             listener.leave_thread()
