@@ -37,11 +37,11 @@ def _plain(tracer: Tracer, site: Site, function: Function, owner: Ref | None) ->
         if compiling() or (owner is not None and args[0] is not owner()):
             return function(*args, **kwargs)
         parent = current.get()
-        route = parent.route.children.get(site)
+        route, clock = parent.route.children.get(site), tracer.clock
         if route is not None and parent.end == OPEN and parent.track.thread == get_ident():
-            span = Span(route, next_id(), parent, parent.run, parent.track, tracer.clock())
+            span = Span(route, next_id(), parent, parent.run, parent.track, clock())
         elif started := tracer.start(site, args[owner is not None :], kwargs):
-            span = started
+            span, clock = started, tracer.clock
         else:
             return function(*args, **kwargs)
         token = None
@@ -51,7 +51,7 @@ def _plain(tracer: Tracer, site: Site, function: Function, owner: Ref | None) ->
             result = function(*args, **kwargs) if kwargs else function(*args)
             if type(result) in LAZY:
                 result = continued(tracer, site, span, result)
-            span.end = tracer.clock()
+            span.end = clock()
             current.reset(token)
             if span.flags or len(log) > FLUSH_INSIDE_RUN:
                 tracer.after_end(span, result)

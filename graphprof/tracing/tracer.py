@@ -85,25 +85,25 @@ class Tracer:
             route, run = self._route(parent, site, shapes), parent.run
 
         listener, track = run.listener, parent.track
-        span = Span(route, previous.id if previous else next_id(), parent, run, track, 0, OPEN, flags)
-        if previous and previous.run.listener is not listener:  # Timed and metered steps make no call together.
-            previous = None
-        if previous:
-            span.flags, span.step, span.whole = flags | RESUMED, previous.step + 1, previous.whole
+        id, step, whole = previous.id if previous else next_id(), 0, None
+        if previous and previous.run.listener is listener:  # Timed and metered steps make no call together.
+            flags, step, whole = flags | RESUMED, previous.step + 1, previous.whole
         if parent.route.site is None:
             if not (listener or self._begin_timing(args)):
                 return None
-            span.run = previous.run if previous and previous.flags & ROOT else Run(next_id(), listener)
-            span.flags |= ROOT
-            if self.one_run_at_a_time:
-                self._latest_root = span
+            run = previous.run if step and previous and previous.flags & ROOT else Run(next_id(), listener)
+            flags |= ROOT
         if listener:
-            span.flags |= UNTIMED
-            listener.on_start(span, args, kwargs, previous)
+            flags |= UNTIMED
         elif (flags & ASYNC or track.thread != get_ident()) and (own := current_track(track, self.host)) is not track:
-            span.track = own
-            span.flags |= NEW_TRACK
-        span.start = self.clock()
+            track, flags = own, flags | NEW_TRACK
+
+        clock = self.clock
+        span = Span(route, id, parent, run, track, clock(), OPEN, flags, step, whole)
+        if listener:
+            listener.on_start(span, args, kwargs, previous if step else None)
+        if self.one_run_at_a_time and flags & ROOT:
+            self._latest_root = span
         return span
 
     def _parent_for(self, site: Site, current: Span) -> Span:
@@ -162,7 +162,8 @@ class Tracer:
         if span.end == OPEN:
             if flags:
                 span.flags = span.flags & ~SUSPENDED | flags
-            span.end = self.clock()
+            clock = self.clock
+            span.end = clock()
         self.restore(span, token)
         if span.flags & _MORE_AT_END or len(self.log.spans) > FLUSH_INSIDE_RUN:
             self.after_end(span, result)
