@@ -3,15 +3,20 @@
 import asyncio
 import cProfile
 import functools
+import gc
+import itertools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest import mock
 
 import torch
+from floors import in_a_context_variable
 from timing import added, in_a_new_process, seconds, show
 
 import graphprof
+from graphprof.tracing.log import Log
 
 WIDTH, RUNS = 200, 1000
 
@@ -36,16 +41,6 @@ def repeat(call, runs=RUNS):
 def hooks(module):
     module.register_forward_pre_hook(lambda module, args: None)
     module.register_forward_hook(lambda module, args, output: None)
-
-
-def two_clock_readings(module):
-    def wrapper(*args, forward=module.forward, **kwargs):
-        time.perf_counter_ns()
-        result = forward(*args, **kwargs)
-        time.perf_counter_ns()
-        return result
-
-    module.forward = wrapper
 
 
 def record_function(module):
@@ -96,7 +91,7 @@ def per_call():
     contenders = {
         "plain": lambda: repeat(plain),
         "graphprof": lambda: under_graphprof(ours, lambda: repeat(ours)),
-        "floor: two clock readings": functools.partial(repeat, network(two_clock_readings)),
+        "floor: a context variable": functools.partial(repeat, network(in_a_context_variable)),
         "cProfile": lambda: under_cprofile(lambda: repeat(plain)),
         "empty torch hooks": functools.partial(repeat, network(hooks)),
         "record_function": functools.partial(repeat, network(record_function)),
@@ -180,6 +175,68 @@ def other_kinds():
             ours, pair = statistics.median(ours), statistics.median(pairs)
             rows.append((name, f"{ours * 1e9:,.0f}", f"{ours / pair:.2f}"))
     show(rows, ["kind of call", "ns added", "pairs of empty hooks"])
+
+
+class Store:
+    async def predict(self):
+        await asyncio.sleep(0)
+
+    def stream(self):
+        yield from range(20)
+
+
+class Service:
+    def __init__(self):
+        self.store, self.net = Store(), network()
+
+    async def predict(self):
+        await asyncio.gather(*(self.store.predict() for _ in range(4)))
+
+    async def invoke(self):
+        list(self.store.stream())
+
+    async def generate(self):
+        for _ in range(300):
+            self.net(0)
+            await asyncio.sleep(0)
+
+
+def pauses():
+    """The longest flush, and the collector's full runs, in a process with a heap of torch's size."""
+
+    async def serve(request, clients, requests):
+        async def client():
+            for _ in range(requests // clients):
+                await request()
+
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    def full_collections(*traffic):
+        gc.collect()
+        before = gc.get_stats()[2]["collections"]
+        asyncio.run(serve(*traffic))
+        return gc.get_stats()[2]["collections"] - before
+
+    def timed_flush(log, flush=Log.flush):
+        start = time.thread_time()
+        flush(log)
+        flushes.append(time.thread_time() - start)
+
+    rows, service, flushes = [], Service(), []
+    cases = [
+        ("a gather of 4", "predict", 40_000),
+        ("a stream of 20", "invoke", 40_000),
+        ("60,000 layers", "generate", 50),
+    ]
+    for (name, method, requests), clients in itertools.product(cases, (1, 50)):
+        plain = full_collections(getattr(service, method), clients, requests)
+        flushes.clear()
+        with graphprof.Profiler(service), mock.patch.object(Log, "flush", timed_flush):
+            ours = full_collections(getattr(service, method), clients, requests)
+        rows.append(
+            (name, clients, plain, ours, f"{statistics.median(flushes) * 1e3:.1f}", f"{max(flushes) * 1e3:.1f}")
+        )
+    show(rows, ["each request", "clients", "full collections", "attached", "median flush ms", "longest"])
 
 
 _TRAFFIC = """

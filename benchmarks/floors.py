@@ -1,13 +1,18 @@
 """The least that a recorder or a meter written in Python has to do, to show what bounds a ratio."""
 
+import collections
 import contextlib
+import itertools
 import time
 import weakref
+from contextvars import ContextVar
 from types import MethodType
 
 import torch
 
 from graphprof.meters.dispatch import watch_ops
+
+_current, _ids, _log = ContextVar("span", default=0), itertools.count(), collections.deque(maxlen=12_000)
 
 
 @contextlib.contextmanager
@@ -21,26 +26,20 @@ def patched(modules, wrap):
         del vars(module)["forward"]
 
 
-def logging_times(model):
-    """Keeps two clock readings for each call. It knows no caller, thread or error, and adds nothing up."""
-    log, clock = [], time.perf_counter_ns
+def in_a_context_variable(module):
+    """Knows each call's parent on any thread or task, and keeps its times. It knows no error, and adds nothing up."""
+    forward, clock = type(module).forward, time.perf_counter_ns
 
-    def wrap(forward):
-        def unary(self, x):
-            start = clock()
-            result = forward(self, x)
-            log.extend((self, start, clock()))
-            return result
+    def wrapper(*args, **kwargs):
+        parent, own = _current.get(), next(_ids)
+        token, start = _current.set(own), clock()
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _log.extend((own, parent, start, clock()))
+            _current.reset(token)
 
-        def general(self, *args, **kwargs):
-            start = clock()
-            result = forward(self, *args, **kwargs)
-            log.extend((self, start, clock()))
-            return result
-
-        return unary if forward.__code__.co_argcount == 2 and not hasattr(forward, "__wrapped__") else general
-
-    return patched(list(model.modules()), wrap)
+    module.forward = MethodType(wrapper, module)
 
 
 def raw_facts(model, x):

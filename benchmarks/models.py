@@ -1,15 +1,12 @@
-"""Real models: the slowdown of timing them, and how long a summary or a latency profile takes."""
+"""Real models: the slowdown of timing them, and how long a summary takes."""
 
 import contextlib
-import copy
 import functools
-import io
-import statistics
 
 import torch
 import torchvision
 import transformers
-from floors import logging_times, raw_facts
+from floors import raw_facts
 from timing import added, in_a_new_process, seconds, show
 
 import graphprof
@@ -35,19 +32,26 @@ def while_attached(attach, model, x, runs):
         return seconds(lambda: [model(x) for _ in range(runs)])
 
 
+class Captioner:
+    """A pipeline of two stages."""
+
+    def __init__(self):
+        (self.eyes, self.image), (self.writer, self.tokens) = (make() for make in MODELS.values())
+
+    def __call__(self, x):
+        return self.eyes(self.image), self.writer(self.tokens)
+
+
 @torch.no_grad()
 def slowdown():
     rows = []
-    for name, make in MODELS.items():
+    for name, make in {**MODELS, "a pipeline of both": lambda: (Captioner(), None)}.items():
         model, x = make()
-        contenders = {
-            "plain": contextlib.nullcontext,
-            "graphprof": functools.partial(graphprof.Profiler, model),
-            "floor": functools.partial(logging_times, model),
-        }
-        base, extras = added(contenders, 150, functools.partial(while_attached, model=model, x=x, runs=10))
+        contenders = {"plain": contextlib.nullcontext}
+        contenders.update({n: functools.partial(graphprof.Profiler, model, layers=n) for n in (0, 2, None)})
+        base, extras = added(contenders, 100, functools.partial(while_attached, model=model, x=x, runs=10))
         rows.append((name, f"{base * 100:.1f}", *(f"{extra / base:.1%}" for extra in extras.values())))
-    show(rows, ["every module timed", "plain ms", "graphprof", "floor: logging times"])
+    show(rows, ["slowdown", "plain ms", "layers=0", "layers=2", "every layer"])
 
 
 def with_flop_counter(model, x):
@@ -108,27 +112,6 @@ def summary():
             "best peer over graphprof",
         ],
     )
-
-
-def latency():
-    from torchmeter import Meter
-
-    model, x = MODELS["mobilenet_v3_small"]()
-
-    def with_torchmeter():
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            meter = Meter(copy.deepcopy(model), device="cpu")
-            meter(x)
-            meter.ittp_warmup, meter.ittp_benchmark_time = 50, 100
-            return meter.ittp
-
-    works = [lambda: str(graphprof.profile(model, x, warmup=50, repeats=100)), with_torchmeter]
-    works.append(torch.no_grad()(lambda: [model(x) for _ in range(150)]))
-    ours, theirs, floor = map(
-        statistics.median, zip(*([seconds(work) for work in works] for _ in range(5)), strict=True)
-    )
-    row = [f"{value:.2f}" for value in (ours, theirs, floor, theirs / ours)]
-    show([row], ["graphprof s", "torchmeter s", "150 plain forwards s", "torchmeter over graphprof"])
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import warnings
 
 import accuracy
 import calls
+import latency
 import models
 import scale
 import torch
@@ -16,11 +17,13 @@ import torch
 PARTS = {
     "calls": calls.per_call,
     "kinds": calls.other_kinds,
+    "pauses": calls.pauses,
     "traffic": calls.traffic,
     "what-if": calls.what_if,
     "slowdown": models.slowdown,
     "summary": models.summary,
-    "latency": models.latency,
+    "stopwatch": latency.against_a_stopwatch,
+    "latency": latency.against_torchmeter,
     "gpu": models.on_gpu,
     "scale": scale.operations,
     "commands": scale.commands,

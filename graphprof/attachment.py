@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -48,7 +48,7 @@ class Attachment:
         self._sections = SectionNames(self.catalog)
         self._entries = PatchedEntries(self.tracer, self.catalog, on_class)
         self._unpatched: Collection[int] = ()
-        self._find_changes = change_finder((), ())
+        self._find_changes: Callable[[], list[int]] | None = None
         self._meter: Meter | None = None
         self._final: Recording | None = None
         self._undo = ExitStack()
@@ -56,7 +56,7 @@ class Attachment:
             self._undo.callback(threads.follow(self.tracer))
             self._undo.callback(hide_from_torchscript())
             self._undo.callback(count_replacements())
-        self.tracer.before_request, self.tracer.after_fork = self._before_request, self._forget_meter
+        self.tracer.after_fork = self._forget_meter
 
     @classmethod
     def of(cls, model: object, options: Options) -> Attachment:
@@ -87,7 +87,11 @@ class Attachment:
         self.catalog.place_stand_ins(self.tracer.id, guarded)
         self.tracer.paths.nodes = len(self.catalog.nodes)
         self._entries.update(self._unpatched, guarded)
-        self._find_changes = change_finder(self.catalog.nodes, self._entries.patches())
+        self._find_changes = None
+
+    def follow_changes(self) -> None:
+        """From now on, look for replaced sub-models and displaced wrappers as each request begins."""
+        self.tracer.before_request = self._before_request
 
     def add_root(self, model: object, name: str | None, build: Hashable) -> int:
         with self._changing():
@@ -118,7 +122,10 @@ class Attachment:
                 self._meter.expect_weights(new)
 
     def _before_request(self) -> None:
-        if changed := self._find_changes():
+        if (find_changes := self._find_changes) is None:
+            with lock:
+                find_changes = self._find_changes = change_finder(self.catalog.nodes, self._entries.patches())
+        if changed := find_changes():
             # The request must go on, even if another thread is changing the model or a new part cannot be patched.
             with suppress(RuntimeError, TypeError, ValueError):
                 self.catch_up(set(changed))
@@ -180,7 +187,7 @@ class Attachment:
             self.catalog.remove_stand_ins()
             self._undo.close()
             self.catalog.forget_models()
-            self._find_changes = change_finder((), ())
+            self._find_changes = None
             self._find_gpus.reset()
             self._options = replace(self._options, optimizer=None)
 

@@ -69,6 +69,7 @@ class Profiler:
         try:
             attachment.patch()
             attachment.describe_nodes()
+            attachment.follow_changes()
         except BaseException:
             self._close_if_dropped()
             raise

@@ -32,6 +32,7 @@ class _FirstCalls:
     def __init__(self, variables: dict[str, object], meter: bool) -> None:
         self._variables, self._meter = variables, meter
         self._attachment = Attachment(checked_options(), on_class=True)
+        self._attachment.follow_changes()
         self._intercepted: set[object] = set()
         self._inside_compiled: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._undo = ExitStack()

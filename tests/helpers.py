@@ -71,7 +71,7 @@ def flushing_every(spans):
     """Makes the log flush, and runs be folded in parts, far sooner than they would. None changes nothing."""
     limits = ["tracing.tracer.FLUSH_AFTER_RUN", "tracing.tracer.FLUSH_INSIDE_RUN", "patching.wrappers.FLUSH_INSIDE_RUN"]
     with pytest.MonkeyPatch.context() as patch:
-        for limit in [*limits, "tracing.backlog.PART_SPANS"] if spans else []:
+        for limit in [*limits, "tracing.backlog.PART_SPANS", "tracing.backlog.OVERLAPPING_PART_SPANS"] if spans else []:
             patch.setattr(f"graphprof.{limit}", spans)
         yield
 

@@ -85,8 +85,22 @@ def test_no_flush_folds_more_than_a_bounded_number_of_spans(clock, monkeypatch, 
     with graphprof.Profiler(model, clock=clock) as profiler, monkeypatch.context() as patch:
         patch.setattr(log, "fold", lambda records: sizes.append(len(records)) or fold(records))
         run_in_fake_time(clock, traffic())
-    assert 0 < max(sizes) < 26_000
+    assert 0 < max(sizes) < 11_000
     assert column(profiler.report(), "calls") == {"Long": requests, "leaf": requests * calls}
+
+
+def test_the_critical_path_of_a_long_overlapping_run_is_exact(clock):
+    class Busy:
+        async def predict(self):
+            for _ in range(12_000):
+                await self.step.predict()
+
+    busy = Busy()
+    busy.step = Sleeper(0.001)
+    model = Sleeper(0, {"busy": busy, "slow": Sleeper(13)})
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        run_in_fake_time(clock, model.predict())
+    assert column(profiler.report(), "critical_pct")["slow"] == 100
 
 
 def test_a_run_that_was_folded_in_parts_is_still_kept_whole(clock):

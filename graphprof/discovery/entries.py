@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, MutableMapping
 from functools import partial
 from itertools import count
 
@@ -29,6 +29,13 @@ class _Patched:
         if self.later:
             self.later.remove()
         self.first.remove()
+
+
+def _noting_wrap(
+    wrappers: MutableMapping[Site, Function], tracer: Tracer, site: Site, function: Function, owner: Ref | None
+) -> Function:
+    wrapper = wrappers[site] = wrap(tracer, site, function, owner)
+    return wrapper
 
 
 class PatchedEntries:
@@ -84,14 +91,10 @@ class PatchedEntries:
         return site
 
     def _patch(self, entry: Entry, site: Site, guarded: Collection[int], is_later: bool = False) -> Patch | None:
-        tracer, later_wrappers = self._tracer, self._later_wrappers
-
-        def wrapping(function: Function, owner: Ref | None) -> Function:
-            wrapper = wrap(tracer, site, function, owner)
-            if is_later:
-                later_wrappers[site] = wrapper
-            return wrapper
-
+        tracer = self._tracer
+        wrapping = (
+            partial(_noting_wrap, self._later_wrappers, tracer, site) if is_later else partial(wrap, tracer, site)
+        )
         holder, attribute = entry.holder(), entry.attribute
         is_guarded = id(type(holder)) in guarded
         if is_guarded and attribute == "forward" and attribute in state_of(holder) and hasattr(holder, "_call_impl"):

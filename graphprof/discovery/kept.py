@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from types import MethodType
 
+from msgspec.structs import replace
+
 from graphprof.discovery.nodes import Entry, Found
 from graphprof.patching.disguise import unwrapped
 from graphprof.patching.standins import KeptMethods, original_of
@@ -30,7 +32,7 @@ def place_stand_ins(
             functions.setdefault(id(function), []).append(entry)
             # Whoever patched it, as accelerate does, keeps the original and may put it back.
             if (original := getattr(type(holder), entry.attribute, function)) is not function:
-                functions.setdefault(id(original), []).append(entry._replace(method=f"original {entry.method}"))
+                functions.setdefault(id(original), []).append(replace(entry, method=f"original {entry.method}"))
         return functions
 
     def entered_by(method: MethodType) -> list[Entry]:

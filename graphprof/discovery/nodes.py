@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ from graphprof.tracing.objects import Ref
 Step = tuple[Callable[[Any, Any], object], Hashable]  # Gets a member of an object by its key.
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     """Calling `holder.attribute` enters a node through `method`."""
 
     node: int
@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     is_relay: bool = False
 
 
-class Link(Struct, frozen=True):
+class Link(Struct, frozen=True, gc=False):
     """Where a model keeps a sub-model. Without steps, that place cannot be looked at cheaply."""
 
     steps: Sequence[Step]

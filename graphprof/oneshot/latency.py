@@ -60,6 +60,7 @@ class _Timer:
         attachment, budget_ns = self._attachment, self._schedule.budget_ns
         self._warm_up()
         attachment.catch_up()
+        attachment.follow_changes()
         attachment.reset()
         first_ns = self._once("timed run 1")
         trial, _ = attachment.timed(with_timeline=False)

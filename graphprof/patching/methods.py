@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from graphprof.patching.classes import class_stack
 from graphprof.patching.instances import InstanceStack, instance_stack
@@ -32,9 +33,9 @@ class Patch:
             stack.remove(self._wrap)
 
 
-def _takes_instance_patch(holder: object) -> bool:
+@lru_cache(maxsize=256)
+def _takes_instance_patch(cls: type) -> bool:
     """A module that copies itself its own way would take an instance's patch along."""
-    cls = type(holder)
     if not is_module_class(cls):
         return not is_mutable_class(cls) and cls.__dictoffset__ != 0
     return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in _COPY_HOOKS)
@@ -52,12 +53,13 @@ def patch(
         return Patch(ref(stand_in_stack(holder)), wrap)
     if not callable(method := method_of(holder, name)):
         return None
+    cls: type = type(holder)
     state = state_of(holder)
     is_own = name != "__call__" and state.get(name) is method
     if is_own and type(method) is StandIn:
         return patch(method, "__call__", wrap)
-    on_instance = is_module_class(type(holder)) if is_own else name != "__call__" and not on_class
-    if on_instance and _takes_instance_patch(holder):
+    on_instance = is_module_class(cls) if is_own else name != "__call__" and not on_class
+    if on_instance and _takes_instance_patch(cls):
         return Patch(ref(instance_stack(holder, name, method)), wrap)
     if is_own:
         stand_in = state[name] = StandIn(method)

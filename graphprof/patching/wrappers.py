@@ -71,7 +71,9 @@ def _coroutine(tracer: Tracer, site: Site, function: Function, owner: Ref | None
         token = None
         try:
             token = tracer.enter(span)
-            result = await function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            del args, kwargs  # What each waiting request holds brings the collector's next full run nearer.
+            result = await result
             if type(result) in LAZY:
                 result = continued(tracer, site, span, result)
             tracer.finish(span, token, 0, result)

@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from graphprof.tracing.records import RECORD, Ints, Records, flagged, group_starts, is_among, joined
 from graphprof.tracing.span import CUT, FLUSH, NEW_TRACK, OPEN, RESUMED, ROOT, UNTIMED, Span, Track
 
-PART_SPANS = 15_000  # A longer run is folded in parts, so that no flush is long.
+# A long run is folded in parts, so that no flush is long. That changes no figure, unless its calls overlap: then
+# the critical path is found part by part, so such a run is held for longer.
+PART_SPANS, OVERLAPPING_PART_SPANS = 1_000, 15_000
 KEPT_SPANS = 60_000
 
 
@@ -25,6 +27,7 @@ class HeldRun(Struct, frozen=True, gc=False):
     waiting_spans: int = 0
     spans: int = 0
     has_root: bool = False  # Calls that begin after their run has been folded come without one.
+    overlaps: bool = False
     cut_ns: int = 0  # Where its last part ended,
     cut_ids: tuple[int, ...] = ()  # and the spans that were open then.
     dropped: bool = False  # It was in flight at a reset.
@@ -52,6 +55,8 @@ class Batch:
         self.open, self.growing = records.compress(is_open), growing
         self.in_flight = growing.union(self.open["run"].tolist())
 
+        self._overlapping = set(records["run"][records["flags"] & (NEW_TRACK | ROOT) == NEW_TRACK].tolist())
+
         finished = ~(is_open | flagged(records, UNTIMED))
         roots = set(records["run"][finished & flagged(records, ROOT)].tolist())
         latest = sorted(roots - self.in_flight)[-keep:] if keep else []
@@ -76,15 +81,17 @@ class Batch:
                 waiting_spans=held.waiting_spans + end - start,
                 spans=held.spans + end - start,
                 has_root=held.has_root or run in roots,
+                overlaps=held.overlaps or run in self._overlapping,
             )
 
     def release(self, now_ns: int, budget: float, also: Collection[int] = ()) -> Records:
         """The finished runs, and up to now the long ones and those in `also`, until `budget` spans are reached."""
         for run in also:
             self._held.setdefault(run, HeldRun())
-        finished = {}
+        finished, budget = {}, budget - len(self._ready[0]) // RECORD.itemsize
         for run, held in list(self._held.items()):
-            if run in self.in_flight and run not in also and held.waiting_spans < PART_SPANS:
+            limit = OVERLAPPING_PART_SPANS if held.overlaps else PART_SPANS
+            if run in self.in_flight and run not in also and held.waiting_spans < limit:
                 continue
             if run in self.in_flight:
                 self._cut(run, held, now_ns)

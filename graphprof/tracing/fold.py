@@ -74,16 +74,18 @@ def _without_flushes(records: Records) -> Records:
     is_flush = flagged(records, FLUSH)
     if not is_flush.any():
         return records
-    flushes, records = np.sort(records.compress(is_flush), order="start"), records.compress(~is_flush)
-    for run in np.unique(flushes["run"]):
+    flushes, records = records.compress(is_flush), records.compress(~is_flush)
+    flushes = flushes.take(np.argsort(flushes["start"]))
+    for run in set(flushes["run"].tolist()):
         own, rows = flushes[flushes["run"] == run], records["run"] == run
         ends = np.maximum.accumulate(np.maximum(own["end"], own["start"]))
         starts = np.maximum(own["start"], np.concatenate(([0], ends[:-1])))
         lengths = ends - starts
         before = np.cumsum(lengths) - lengths
-        for times in (records["start"], records["end"]):
-            last = np.maximum(np.searchsorted(starts, times[rows], "right") - 1, 0)
-            times[rows] -= before[last] + np.clip(times[rows] - starts[last], 0, lengths[last])
+        for field in ("start", "end"):
+            times = records[field][rows]
+            last = np.maximum(starts.searchsorted(times, "right") - 1, 0)
+            records[field][rows] = times - before[last] - np.minimum(np.maximum(times - starts[last], 0), lengths[last])
     return records
 
 

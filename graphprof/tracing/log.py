@@ -17,9 +17,9 @@ from graphprof.tracing.fold import fold
 from graphprof.tracing.records import Records, flagged, records_of
 from graphprof.tracing.span import ROOT, UNTIMED, Span
 
-FLUSH_AFTER_RUN = 3_000  # Spans in the log that make a flush due when a run has ended,
-FLUSH_INSIDE_RUN = 4_500  # and when any span has.
-_MOST_PER_FLUSH = 5_000
+FLUSH_AFTER_RUN = 2_500  # Spans in the log that make a flush due when a run has ended,
+FLUSH_INSIDE_RUN = 3_000  # and when any span has.
+_MOST_PER_FLUSH = 3_200
 _MOST_UNFLUSHED = 50_000  # Past this a thread waits for another's flush, or the log could outgrow the flushes.
 
 
