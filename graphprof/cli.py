@@ -60,6 +60,7 @@ _view_options = _together(
     click.option("--fold/--no-fold", default=None, help="Whether repeats share a row."),
     _table_options,
 )
+_layers_option = click.option("--layers", type=click.IntRange(0), help="Levels of layers that get rows in each stage.")
 _model_options = _together(
     click.argument("target", metavar="MODULE:OBJECT"),
     click.option("--input", "inputs", multiple=True, metavar="JSON", help="An argument; repeat for more."),
@@ -69,6 +70,7 @@ _model_options = _together(
     click.option("--dtype", help="Of the made-up input."),
     click.option("--method", help="The method to call, such as generate."),
     click.option("--stage", "stages", multiple=True, help="A method that gets its own row."),
+    _layers_option,
     click.option("--mode", type=click.Choice(["eval", "train", "as-is"]), default="eval"),
     click.option("--values", is_flag=True, help="Scan outputs, for --view values."),
     click.option("--flops-per-mac", type=click.IntRange(1, 2), default=2),
@@ -150,7 +152,8 @@ def _json(option: str, text: str) -> object:
 
 def _run_model(door: str, options: dict[str, Any], **settings: Any) -> None:
     target, inputs, source, kwargs, shapes = map(options.pop, ("target", "inputs", "input_from", "kwargs", "shapes"))
-    settings.update({key: options.pop(key) for key in ("dtype", "method", "stages", "mode", "values", "flops_per_mac")})
+    for key in ("dtype", "method", "stages", "layers", "mode", "values", "flops_per_mac"):
+        settings[key] = options.pop(key)
     output = _Output(**options)
     if inputs and source:
         raise ValueError("give either --input or --input-from")

@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
 
 import torch
 
@@ -54,7 +53,7 @@ class _FirstCalls:
 
     def _constructor(self, original: Function) -> Function:
         @functools.wraps(original)
-        def construct(model: object, /, *args: Any, **kwargs: Any) -> Any:
+        def construct(model: object, /, *args: object, **kwargs: object) -> object:
             if not torch.compiler.is_dynamo_compiling() and type(model) not in self._intercepted:
                 self._intercept(type(model))
             return original(model, *args, **kwargs)
@@ -76,7 +75,7 @@ class _FirstCalls:
     def _entry(self, name: str, original: Function) -> Function:
         compiling, is_new, first_call = torch.compiler.is_dynamo_compiling, self._is_new, self._first_call
 
-        def entry(model: object, /, *args: Any, **kwargs: Any) -> Any:
+        def entry(model: object, /, *args: object, **kwargs: object) -> object:
             if compiling() or not is_new(model):
                 return original(model, *args, **kwargs)
             return first_call(model, name, args, kwargs)

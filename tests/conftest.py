@@ -1,10 +1,13 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from helpers import FakeClock
 from hypothesis import settings
+
+from graphprof.patching.compilers import guarded_classes
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -13,6 +16,14 @@ settings.load_profile("seeded")
 @pytest.fixture
 def clock():
     return FakeClock()
+
+
+@pytest.fixture(autouse=True)
+def no_compiled_code():
+    """Modules of a class that compiled code has seen are patched another way, so no test may leave any behind."""
+    yield
+    if guarded_classes():
+        sys.modules["torch"].compiler.reset()
 
 
 @pytest.fixture(scope="session")

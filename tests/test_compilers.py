@@ -11,12 +11,6 @@ from torch import nn
 import graphprof
 
 
-@pytest.fixture(autouse=True)
-def no_compiled_code():
-    yield
-    torch.compiler.reset()
-
-
 class Backend:
     def __init__(self):
         self.graphs = 0

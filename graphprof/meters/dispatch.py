@@ -22,7 +22,7 @@ _Key = _C.DispatchKey
 _push, _pop = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
 
 
-def _key_set(names: str) -> Any:
+def _key_set(names: str) -> torch.DispatchKeySet:
     return reduce(lambda a, b: a | b, (_C.DispatchKeySet(_C._parse_dispatch_key(n)) for n in names.split()))
 
 
@@ -57,7 +57,7 @@ class Op:
         self._func = func
         self._run = getattr(func, "_op", func)
         self._composite = False
-        self._own_kernels: list[Any] = []
+        self._own_kernels: list[torch.DispatchKey] = []
         self._restored: Any = None
         if isinstance(func, torch._ops.HigherOrderOperator):
             self.name, self.is_view, self.allocates = f"higher_order.{func.name()}", False, True
@@ -90,7 +90,7 @@ class Op:
     def _find_rule(self) -> None:
         self.is_free, self.rule = rules.find(self.name, getattr(self._func, "_schema", None), self.is_view)
 
-    def _decomposes(self, args: tuple[Any, ...]) -> bool:
+    def _decomposes(self, args: tuple[object, ...]) -> bool:
         for arg in args if self._own_kernels else ():
             if isinstance(arg, torch.Tensor):
                 keys = _C._dispatch_keys(arg)
@@ -98,7 +98,7 @@ class Op:
         return True
 
 
-OnOp = Callable[[Op, tuple[Any, ...], dict[str, Any], Any], None]
+OnOp = Callable[[Op, tuple[object, ...], dict[str, object], object], None]
 _OPS: dict[int, Op] = {}  # By id, as an overload hashes in Python. The Op keeps its overload alive.
 
 
@@ -154,7 +154,7 @@ class _Watcher(TorchDispatchMode):
         self.on_op(op, args, kwargs, out)
         return out
 
-    def _excluded_keys(self, op: Op) -> Any:
+    def _excluded_keys(self, op: Op) -> torch.DispatchKeySet:
         """torch turns autocast and lazy conjugation off in a mode, but an op's inner ops need them."""
         before = self.enclosing_keys
         if before is None:
@@ -162,7 +162,7 @@ class _Watcher(TorchDispatchMode):
                 before = _C._dispatch_tls_local_exclude_set()
         return _C._dispatch_tls_local_exclude_set() - (op._restored - before)
 
-    def _decompose(self, func: Any, excluded: Any, args: Any, kwargs: Any) -> Any:
+    def _decompose(self, func: Any, excluded: torch.DispatchKeySet, args: Any, kwargs: Any) -> Any:
         """Run the C++ kernel that autograd would have run; `func.decompose` prefers Python look-alikes."""
         enclosing, self.enclosing_keys = self.enclosing_keys, excluded
         _push(self)
@@ -173,7 +173,7 @@ class _Watcher(TorchDispatchMode):
             _pop(None)
             self.enclosing_keys = enclosing
 
-    def _watched(self, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _watched(self, body: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         _push(self)
         try:
             return body(*args, **kwargs)
@@ -181,7 +181,7 @@ class _Watcher(TorchDispatchMode):
             _pop(None)
 
 
-def _take_modes() -> list[Any]:
+def _take_modes() -> list[TorchDispatchMode]:
     """Empty this thread's mode stack; the bottom comes first."""
     return [_pop(None) for _ in range(_C._len_torch_dispatch_stack())][::-1]
 
@@ -189,10 +189,10 @@ def _take_modes() -> list[Any]:
 class _ThreadStance:
     """Stands in for dynamo's process-wide stance, and reads "force_eager" on watching threads only."""
 
-    def __init__(self, real: Any) -> None:
+    def __init__(self, real: object) -> None:
         self.real = real
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "stance" and threading.get_ident() in _watched_threads:
             # torch.cond and its kin compile their bodies to find the weights that need gradients.
             caller = sys._getframe(1)

@@ -11,8 +11,9 @@ from math import log2, prod
 from typing import Any
 
 import torch
+from torch import Tensor
 
-Args = dict[Any, Any]
+Args = dict[int | str, Any]
 Cost = tuple[int, int]
 Formula = Callable[[Args, Any], Cost | None]
 
@@ -27,18 +28,18 @@ def table(rows: dict[str, Formula]) -> dict[str, Formula]:
     return {name: formula for names, formula in rows.items() for name in names.split()}
 
 
-def first(out: Any) -> Any:
+def first(out: Tensor | tuple[Tensor, ...] | list[Tensor]) -> Tensor:
     return out[0] if isinstance(out, (tuple, list)) else out
 
 
-def stored(x: Any) -> int:
+def stored(x: Tensor) -> int:
     """The elements that a kernel visits: of a sparse tensor, only those it stores."""
     if x.layout is torch.strided or x.is_mkldnn:
         return x.numel()
     return (x._values() if x.is_sparse else x.values()).numel()
 
 
-def floats(x: Any) -> int:
+def floats(x: Tensor) -> int:
     """As `stored`, but arithmetic on indices and masks is bookkeeping and counts as none."""
     dtype = x.dtype
     return stored(x) if dtype.is_floating_point or dtype.is_complex or x.is_quantized else 0
@@ -56,22 +57,22 @@ def per_input(flops: int, which: int | str = 0) -> Formula:
     return lambda a, out: (0, flops * floats(a[which]))
 
 
-def _norm(a: Args, out: Any) -> Cost:
+def _norm(a: Args, out: Tensor) -> Cost:
     return 0, (NORM + given(a, "weight", "bias")) * a[0].numel()
 
 
-def _batch_norm(a: Args, out: Any) -> Cost:
+def _batch_norm(a: Args, out: Tensor) -> Cost:
     # Running statistics and the affine part fold into one scale and one shift.
     return _norm(a, out) if a["training"] else (0, 2 * a[0].numel())
 
 
-def _rms_norm(a: Args, out: Any) -> Cost:
+def _rms_norm(a: Args, out: Tensor) -> Cost:
     rows = a[0].numel() // prod(a["normalized_shape"])
     return 0, (3 + given(a, "weight")) * a[0].numel() + 2 * rows
 
 
 def _pool(rank: int, source: int | None = None) -> Formula:
-    def formula(a: Args, out: Any) -> Cost:
+    def formula(a: Args, out: Tensor) -> Cost:
         kernel = a["kernel_size"]
         window = kernel[0] ** rank if len(kernel) == 1 else prod(kernel)
         return 0, window * (first(out) if source is None else a[source]).numel()
@@ -79,7 +80,7 @@ def _pool(rank: int, source: int | None = None) -> Formula:
     return formula
 
 
-def _adaptive_pool(a: Args, out: Any) -> Cost:
+def _adaptive_pool(a: Args, out: Tensor) -> Cost:
     rank, shape = len(a["output_size"]), first(out).shape
     # Neighbouring windows overlap where a size does not divide.
     spans = (
@@ -89,39 +90,39 @@ def _adaptive_pool(a: Args, out: Any) -> Cost:
     return 0, prod(shape[:-rank]) * prod(spans)
 
 
-def _grid_sample(a: Args, out: Any) -> Cost:
+def _grid_sample(a: Args, out: Tensor) -> Cost:
     taps = (2, 0, 4)[a.get("interpolation_mode", 0)] ** (out.dim() - 2)  # linear, nearest, cubic
     return 0, 2 * taps * out.numel()
 
 
 def _antialiased(support: int) -> Formula:
-    def formula(a: Args, out: Any) -> Cost:
+    def formula(a: Args, out: Tensor) -> Cost:
         sizes = zip(a[0].shape[2:], out.shape[2:], strict=True)
         return 0, round(2 * out.numel() * prod(support * max(1, old / new) for old, new in sizes))
 
     return formula
 
 
-def _fft(a: Args, out: Any) -> Cost:
+def _fft(a: Args, out: Tensor) -> Cost:
     signal = a[0] if out.is_complex() else out
     length = prod(signal.shape[dim] for dim in a["dim"])
     return 0, round((5 if signal.is_complex() else 2.5) * signal.numel() * log2(length))
 
 
-def _scatter(a: Args, out: Any) -> Cost:
+def _scatter(a: Args, out: Tensor) -> Cost:
     return 0, a["index"].numel() if floats(out) else 0
 
 
-def _index_put(a: Args, out: Any) -> Cost:
+def _index_put(a: Args, out: Tensor) -> Cost:
     return 0, floats(a["values"]) if a["accumulate"] else 0
 
 
-def _embedding_bag(a: Args, out: Any) -> Cost:
+def _embedding_bag(a: Args, out: Tensor) -> Cost:
     elements = a["indices"].numel() * first(out).shape[-1]
     return (elements, 0) if given(a, "per_sample_weights") else (0, elements)
 
 
-def _roi_align(a: Args, out: Any) -> Cost:
+def _roi_align(a: Args, out: Tensor) -> Cost:
     """Four taps for each sample; without a fixed ratio, the samples in a bin follow the size of its box."""
     out, ratio = first(out), a["sampling_ratio"]
     if ratio > 0 or not out.numel():

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TENSOR, _STRIDED, _STORAGE = torch.Tensor, torch.strided, torch.UntypedStorage
@@ -19,7 +20,7 @@ _SPARSE_PARTS = {
 }
 
 
-def parts_of(tensor: Any) -> list[Any]:
+def parts_of(tensor: Tensor) -> list[Tensor]:
     """The plain tensors that hold a tensor's data."""
     if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
@@ -29,9 +30,9 @@ def parts_of(tensor: Any) -> list[Any]:
     return [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS[tensor.layout]]
 
 
-def _holders(tensors: Iterable[Any]) -> list[Any]:
+def _holders(tensors: Iterable[Tensor]) -> list[Any]:
     """The objects that live as long as the tensors' memory. An mkldnn tensor shows no storage."""
-    holders = []
+    holders: list[Tensor | torch.UntypedStorage] = []
     for tensor in tensors:
         try:
             if type(tensor) is _TENSOR and tensor.layout is _STRIDED:
@@ -43,7 +44,7 @@ def _holders(tensors: Iterable[Any]) -> list[Any]:
     return holders
 
 
-def has_storage(tensor: Any) -> bool:
+def has_storage(tensor: Tensor) -> bool:
     return bool(_holders([tensor]))
 
 
@@ -66,7 +67,7 @@ class LiveBytes:
         self.now -= block.size
         self._blocks.pop(block.key, None)
 
-    def note(self, tensors: Iterable[Any], fresh: bool) -> int:
+    def note(self, tensors: Iterable[Tensor], fresh: bool) -> int:
         """Take in an op's results. Gives the bytes now alive."""
         for holder in _holders(tensors):
             size = holder.nbytes() if type(holder) is _STORAGE else holder.numel() * holder.element_size()
@@ -81,7 +82,7 @@ class LiveBytes:
                 self.now += size
         return self.now
 
-    def made_since(self, births: int, tensors: Iterable[Any]) -> int:
+    def made_since(self, births: int, tensors: Iterable[Tensor]) -> int:
         """The bytes of the storages under `tensors` that are younger than `births`."""
         sizes = {}
         for holder in _holders(tensors) if births < self.births else ():

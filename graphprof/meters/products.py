@@ -6,11 +6,11 @@ device or the grad mode that selected the kernel.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import prod
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from graphprof.meters.elementwise import (
     DROPOUT,
@@ -32,7 +32,7 @@ def _total(costs: Iterable[Cost]) -> Cost:
     return sum(macs for macs, _ in listed), sum(other for _, other in listed)
 
 
-def _shapes(x: Any) -> list[Any]:
+def _shapes(x: Tensor) -> Sequence[Sequence[int]]:
     """The shape of each sample of a nested tensor, or the one shape of any other."""
     return x._nested_tensor_size().tolist() if x.is_nested else [x.shape]
 
@@ -40,7 +40,7 @@ def _shapes(x: Any) -> list[Any]:
 def _then(formula: Formula, flops: int) -> Formula:
     """`formula` with an activation or a residual add fused onto its result."""
 
-    def fused(a: Args, out: Any) -> Cost | None:
+    def fused(a: Args, out: Tensor) -> Cost | None:
         cost = formula(a, out)
         return cost and (cost[0], cost[1] + flops * out.numel())
 
@@ -50,7 +50,7 @@ def _then(formula: Formula, flops: int) -> Formula:
 # Matrix products
 
 
-def _product(left: Any, right: Any, out: Any) -> int:
+def _product(left: Tensor, right: Tensor, out: Tensor) -> int:
     if left.is_nested:
         return sum(prod(o) * s[-1] for o, s in zip(_shapes(out), _shapes(left), strict=True))
     dense_left, dense_right = left.layout is torch.strided, right.layout is torch.strided
@@ -69,26 +69,26 @@ def _epilogue(a: Args) -> int:
     return (beta != 0) + (beta not in (0, 1)) + (a.get("alpha", 1) != 1)
 
 
-def _add_product(a: Args, out: Any) -> Cost:
+def _add_product(a: Args, out: Tensor) -> Cost:
     return _product(a[1], a[2], out), _epilogue(a) * stored(out)
 
 
-def _linear(a: Args, out: Any) -> Cost:
+def _linear(a: Args, out: Tensor) -> Cost:
     """Read from the input and the result alone, as the weight may be packed."""
     return a[0].numel() * out.size(-1), given(a, "bias") * out.numel()
 
 
-def _packed_linear(a: Args, out: Any) -> Cost:
+def _packed_linear(a: Args, out: Tensor) -> Cost:
     return _linear({0: a[0], "bias": a[1].bias()}, out)
 
 
-def _grouped(a: Args, out: Any) -> Cost:
+def _grouped(a: Args, out: Tensor) -> Cost:
     # Each row meets one group's matrix, unless the groups split the columns on the right.
     left = a[0].shape[1:] if (a[0].dim(), a[1].dim()) == (3, 2) else a[0].shape
     return prod(left) * a[1].shape[-1], given(a, "bias") * out.numel()
 
 
-def _trilinear(a: Args, out: Any) -> Cost:
+def _trilinear(a: Args, out: Tensor) -> Cost:
     """Two contractions: the first operand with the second, then that result with the third."""
     shapes = [list(a[i].shape) for i in range(3)]
     rank = len(shapes[0]) + len(a["expand1"])
@@ -101,7 +101,7 @@ def _trilinear(a: Args, out: Any) -> Cost:
     return prod(pair) + prod(torch.broadcast_shapes(reduced, shapes[2])), 0
 
 
-def _distances(a: Args, out: Any) -> Cost:
+def _distances(a: Args, out: Tensor) -> Cost:
     terms = out.numel() * a[0].shape[-1]
     return (terms, terms + out.numel()) if a.get("p", 2) == 2 else (0, 3 * terms + out.numel())
 
@@ -109,31 +109,31 @@ def _distances(a: Args, out: Any) -> Cost:
 # Convolutions
 
 
-def _conv_macs(x: Any, weight: Any, y: Any, transposed: bool) -> int:
+def _conv_macs(x: Tensor, weight: Tensor, y: Tensor, transposed: bool) -> int:
     return (x if transposed else y).numel() * prod(weight.shape[1:])
 
 
-def _conv(a: Args, out: Any) -> Cost:
+def _conv(a: Args, out: Tensor) -> Cost:
     return _conv_macs(a[0], a[1], out, a.get("transposed", False)), given(a, "bias") * out.numel()
 
 
-def _transposed_conv(a: Args, out: Any) -> Cost:
+def _transposed_conv(a: Args, out: Tensor) -> Cost:
     return _conv({**a, "transposed": True}, out)
 
 
-def _conv_backward(a: Args, out: Any) -> Cost:
+def _conv_backward(a: Args, out: Tensor) -> Cost:
     wanted = a["output_mask"]
     return sum(wanted[:2]) * _conv_macs(a[1], a[2], a[0], a["transposed"]), wanted[2] * a[0].numel()
 
 
-def _packed_conv(a: Args, out: Any) -> Cost:
+def _packed_conv(a: Args, out: Tensor) -> Cost:
     packed = next(value for value in a.values() if isinstance(value, torch.ScriptObject))
     weight, bias = packed.unpack()  # type: ignore[attr-defined]
     transposed = packed.transpose()  # type: ignore[attr-defined]
     return _conv({0: a[0], 1: weight, "bias": bias, "transposed": transposed}, out)
 
 
-def _deformable_conv(a: Args, out: Any) -> Cost:
+def _deformable_conv(a: Args, out: Tensor) -> Cost:
     # torchvision always passes a bias, of zeros if need be. Each sample is a bilinear interpolation.
     samples = out.numel() // out.shape[1] * a[0].shape[1] * prod(a[1].shape[2:])
     return _conv_macs(a[0], a[1], out, False), out.numel() + (8 + a["use_mask"]) * samples
@@ -153,7 +153,7 @@ def _score_flops(a: Args) -> int:
     return bool(masked) + DROPOUT * (a.get("dropout_p", 0) > 0)
 
 
-def _sdpa(a: Args, out: Any) -> Cost:
+def _sdpa(a: Args, out: Tensor) -> Cost:
     """Operands of shape (batch, heads, length, width). Shared key heads work once for each query head."""
     return _total(
         _attend(prod(q[:-2]), q[-2], k[-2], q[-1], v[-1], _score_flops(a))
@@ -161,14 +161,14 @@ def _sdpa(a: Args, out: Any) -> Cost:
     )
 
 
-def _sdpa_backward(a: Args, out: Any) -> Cost:
+def _sdpa_backward(a: Args, out: Tensor) -> Cost:
     q, k, v = a["query"].shape, a["key"].shape, a["value"].shape
     extra = SOFTMAX_BACKWARD - SOFTMAX + DROPOUT * (a["dropout_p"] > 0)
     macs, other = _attend(prod(q[:-2]), q[-2], k[-2], q[-1], v[-1], extra)
     return 2 * macs, other
 
 
-def _varlen_attention(a: Args, out: Any) -> Cost | None:
+def _varlen_attention(a: Args, out: Tensor) -> Cost | None:
     """Operands of shape (batch, length, heads, width), or sequences laid end to end with their offsets."""
     q, k, v = a["query"].shape, a["key"].shape, a["value"].shape
     offsets = a.get("cum_seq_q", a.get("cu_seqlens_q")), a.get("cum_seq_k", a.get("cu_seqlens_k"))
@@ -180,7 +180,7 @@ def _varlen_attention(a: Args, out: Any) -> Cost | None:
     return _total(_attend(q[-2], n, m, q[-1], v[-1], _score_flops(a)) for n, m in lengths)
 
 
-def _multi_head(a: Args, out: Any) -> Cost:
+def _multi_head(a: Args, out: Tensor) -> Cost:
     """Self-attention, the only kind that torch's layers send to these kernels."""
     width, heads = a["embed_dim"], a.get("num_head") or a["num_heads"]
     costs = []
@@ -192,7 +192,7 @@ def _multi_head(a: Args, out: Any) -> Cost:
     return _total([*costs, (4 * width * a[0].numel(), 4 * a[0].numel())])
 
 
-def _encoder_layer(a: Args, out: Any) -> Cost:
+def _encoder_layer(a: Args, out: Tensor) -> Cost:
     elements, hidden = a[0].numel(), a["ffn_weight_1"].shape[0]
     # The first bias and the activation; then the second bias, two residuals and two affine norms.
     other = 2 * hidden * (elements // a["embed_dim"]) + (3 + 2 * (NORM + 2)) * elements
@@ -204,7 +204,7 @@ def _encoder_layer(a: Args, out: Any) -> Cost:
 _PLAIN, _LSTM, _GRU = (1, 2), (4, 13), (3, 10)
 
 
-def _steps(cell: Cost, x: Any, hidden: int, biased: bool, layers: int = 1, ways: int = 1, proj: int = 0) -> Cost:
+def _steps(cell: Cost, x: Tensor, hidden: int, biased: bool, layers: int = 1, ways: int = 1, proj: int = 0) -> Cost:
     (gates, flops), steps, state = cell, prod(x.shape[:-1]) * ways, proj or hidden
     inputs = x.shape[-1] + (layers - 1) * ways * state
     macs = hidden * (gates * (inputs + layers * state) + layers * proj)
@@ -218,7 +218,7 @@ def _stack(cell: Cost, a: Args, hidden: int, biased: bool) -> Cost:
     return _total([_steps(cell, a[0], hidden, biased, layers, ways, proj), (0, dropout)])
 
 
-def _cudnn_rnn(a: Args, out: Any) -> Cost:
+def _cudnn_rnn(a: Args, out: Tensor) -> Cost:
     biased = any(weight.dim() == 1 for weight in a["weight"])
     return _stack((_PLAIN, _PLAIN, _LSTM, _GRU)[a["mode"]], a, a["hidden_size"], biased)
 

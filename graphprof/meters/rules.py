@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from graphprof.meters import elementwise, products
-from graphprof.meters.elementwise import Cost, Formula
+from graphprof.meters.elementwise import Args, Cost, Formula
 from graphprof.meters.kernels import never_reaches_a_rule
 
-Rule = Callable[[tuple[Any, ...], dict[str, Any], Any], Cost | None]
+Rule = Callable[[tuple[object, ...], dict[str, object], Any], Cost | None]
 
 
 class OpCost(NamedTuple):
@@ -80,7 +80,7 @@ def is_attention(name: str) -> bool:
     return name in products.ATTENTION or name == "_safe_softmax"
 
 
-def find(name: str, schema: Any, is_view: bool) -> tuple[bool, Rule | None]:
+def find(name: str, schema: torch.FunctionSchema | None, is_view: bool) -> tuple[bool, Rule | None]:
     """Whether an overload is free, and its rule otherwise. Higher-order ops have no schema."""
     overload = schema.overload_name if schema else ""
     if rule := _registered.get((name, overload)) or _registered.get((name, None)):
@@ -101,20 +101,20 @@ def _is_pointwise(name: str) -> bool:
     return packet is not None and any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
 
-def _pointwise(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Cost | None:
+def _pointwise(args: tuple[object, ...], kwargs: dict[str, object], out: Any) -> Cost | None:
     try:
         return 0, elementwise.floats(elementwise.first(out))
     except Exception:
         return None
 
 
-def _bind(formula: Formula, schema: Any) -> Rule:
+def _bind(formula: Formula, schema: torch.FunctionSchema | None) -> Rule:
     declared = schema.arguments if schema else []
     keys = [arg.name for arg in declared]
-    defaults = {arg.name: arg.default_value for arg in declared if arg.has_default_value()}
+    defaults: Args = {arg.name: arg.default_value for arg in declared if arg.has_default_value()}
 
-    def rule(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Cost | None:
-        named = defaults | kwargs
+    def rule(args: tuple[object, ...], kwargs: dict[str, object], out: Any) -> Cost | None:
+        named: Args = defaults | kwargs
         named.update(zip(keys, args, strict=False))
         named.update(enumerate(args))
         try:
@@ -125,7 +125,7 @@ def _bind(formula: Formula, schema: Any) -> Rule:
     return rule
 
 
-def register_rule(op: Any, rule: Callable[..., OpCost | None]) -> None:
+def register_rule(op: object, rule: Callable[..., OpCost | None]) -> None:
     """Price an op that has no rule, or replace the rule that it has, for the whole process.
 
     `op` is a member of `torch.ops`, one overload of it, or its name (`"mylib::gemm"`, or as `unknown_ops`
@@ -136,7 +136,7 @@ def register_rule(op: Any, rule: Callable[..., OpCost | None]) -> None:
     if not callable(rule):
         raise TypeError(f"The rule for {name} must be a function that returns an OpCost, not {rule!r}.")
 
-    def checked(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Cost | None:
+    def checked(args: tuple[object, ...], kwargs: dict[str, object], out: Any) -> Cost | None:
         try:
             cost = rule(*args, **{**kwargs, "out": out})
             if cost is None:

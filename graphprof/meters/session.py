@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import Context, ContextVar
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -81,7 +81,7 @@ class Session:
                 meter.strays[id(argument)] = argument
                 meter.stray_users[id(argument)] = node
 
-    def _on_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], out: object) -> None:
+    def _on_op(self, op: Op, args: tuple[object, ...], kwargs: dict[str, object], out: object) -> None:
         span, meter = self._current.get(), self._meter
         if span.run.listener is not self or not self.active:
             return  # Another request's op.

@@ -13,7 +13,7 @@ from graphprof.meters.memory import has_storage
 _CHUNK = 1 << 20  # The scan works in float64, so it takes a little at a time.
 
 
-def _state(tensor: Any) -> str:
+def _state(tensor: torch.Tensor) -> str:
     if tensor.is_meta:
         return "meta device"
     if not has_storage(tensor) or tensor.is_complex() or tensor.is_nested or tensor.layout is not torch.strided:
@@ -21,7 +21,7 @@ def _state(tensor: Any) -> str:
     return "ok" if tensor.numel() else "empty"
 
 
-def _scan(chunk: Any) -> Values:
+def _scan(chunk: torch.Tensor) -> Values:
     chunk = chunk.cpu().double()
     finite = chunk[chunk.isfinite()]
     counts = chunk.numel(), int((chunk == 0).sum()), int(chunk.isnan().sum()), int(chunk.isinf().sum())

@@ -16,7 +16,7 @@ from graphprof.meters.memory import PLAIN, parts_of
 from graphprof.tracing.shapes import arrays_in, describe_array
 
 
-def tensor_bytes(tensor: Any) -> int:
+def tensor_bytes(tensor: Tensor) -> int:
     if type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_quantized:
         return tensor.nbytes
     size = sum([part.numel() * part.element_size() for part in parts_of(tensor)])
@@ -24,7 +24,7 @@ def tensor_bytes(tensor: Any) -> int:
     return -(-size // per_byte)
 
 
-def _unpack(packed: Any) -> list[Any]:
+def _unpack(packed: Any) -> list[Tensor]:
     """The tensors inside a quantized kernel's packed weights."""
     kind = packed._type().name()
     if kind == "CellParamsBase":  # A recurrent cell: its biases, and a packed weight for input and for state.
@@ -39,7 +39,7 @@ def _unpack(packed: Any) -> list[Any]:
     return list(packed.unpack()) if "PackedParams" in kind else []
 
 
-def _packed(module: Any) -> Iterator[tuple[str, Any]]:
+def _packed(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The weights that a quantized or scripted layer keeps outside its parameters."""
     for name in ("_packed_params", "_packed_weight", "param", "_packed_weight_ih", "_packed_weight_hh"):
         if isinstance(packed := getattr(module, name, None), torch.ScriptObject):
@@ -57,7 +57,7 @@ class _Census:
     def __init__(self, usage: dict[int, bool], ran: Container[int]) -> None:
         self.weights: dict[int, Weight] = {}
         self._usage, self._ran = usage, ran
-        self._alive: list[Any] = []  # Unpacked tensors are temporary, and a freed one's id would be used again.
+        self._alive: list[object] = []  # Unpacked tensors are temporary, and a freed one's id would be used again.
 
     def add_module(self, node: int, prefix: str, module: Any) -> None:
         if parameters := module._parameters.items():
@@ -71,7 +71,7 @@ class _Census:
             self._alive.append(packed := list(_packed(module)))
             self.add(node, prefix, packed, "frozen")
 
-    def add(self, node: int, prefix: str, named: Iterable[tuple[str, Any]], kind: str = "") -> None:
+    def add(self, node: int, prefix: str, named: Iterable[tuple[str, Tensor]], kind: str = "") -> None:
         """Without a `kind`, these are parameters that ops can be seen to use."""
         weights = self.weights
         for name, tensor in named:
@@ -87,7 +87,7 @@ class _Census:
                 shape, size = describe_array(tensor), tensor_bytes(tensor)
                 weights[key] = Weight((prefix + name,), (node,), own_kind, shape, tensor.numel(), size, 0, used)
 
-    def _note_pruning(self, parameter: Any, mask: Any) -> None:
+    def _note_pruning(self, parameter: Tensor | None, mask: Tensor | None) -> None:
         """A tied weight is pruned as its owner has it."""
         weight = self.weights.get(id(parameter))
         if weight and len(weight.names) == 1 and mask is not None and not mask.is_meta:

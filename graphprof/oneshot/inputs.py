@@ -13,7 +13,7 @@ from torch import nn
 
 from graphprof.tracing.objects import state_of
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[object, ...], dict[str, object]]
 _TOKENS = 128
 _MAX_NESTING = 64
 _CONVOLUTION_SIZES = {nn.Conv1d: (1024,), nn.Conv2d: (224, 224), nn.Conv3d: (16, 112, 112)}
@@ -22,10 +22,10 @@ _CONVOLUTION_SIZES = {nn.Conv1d: (1024,), nn.Conv2d: (224, 224), nn.Conv3d: (16,
 class Copier:
     """Gives each run inputs of its own, on the model's device, since a model may change what it is given."""
 
-    def __init__(self, device: torch.device | None, models: Sequence[Any], unmoved: Sequence[Any]) -> None:
+    def __init__(self, device: torch.device | None, models: Sequence[object], unmoved: Sequence[object]) -> None:
         self._device, self._unmoved = device, set(map(id, unmoved))
         self._kept = {id(model): model for model in models}
-        self._items: dict[int, list[Any]] = {}
+        self._items: dict[int, list[object]] = {}
 
     def __call__(self, arguments: Arguments) -> Arguments:
         return self._copy(arguments, dict(self._kept), 0)
@@ -75,17 +75,17 @@ def _first_layer(modules: Sequence[nn.Module]) -> nn.Module | None:
     return next((m for m in modules if any(p is not None and p.dim() > 1 for p in m._parameters.values())), None)
 
 
-def _layers(model: Any, modules: Sequence[nn.Module]) -> list[nn.Module]:
+def _layers(model: object, modules: Sequence[nn.Module]) -> list[nn.Module]:
     """In declared order, leaving out models whose own weights are mere tokens or scales."""
     ordered = model.modules() if isinstance(model, nn.Module) else modules
     return [module for module in ordered if not module._modules or isinstance(module, nn.MultiheadAttention)]
 
 
-def _is_shape(shape: Any) -> bool:
+def _is_shape(shape: object) -> bool:
     return isinstance(shape, tuple | list) and all(type(size) is int and size >= 0 for size in shape)
 
 
-def make_up(model: Any, modules: Sequence[nn.Module], input_shape: Any, dtype: Any) -> Arguments:
+def make_up(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype: Any) -> Arguments:
     """Random tensors for one shape, a list of shapes, or a dict of keyword names to shapes."""
     named = isinstance(input_shape, Mapping)
     shapes = list(input_shape.values()) if named else [input_shape] if _is_shape(input_shape) else input_shape
@@ -116,7 +116,7 @@ def make_up(model: Any, modules: Sequence[nn.Module], input_shape: Any, dtype: A
     return ((), dict(zip(input_shape, tensors, strict=True))) if named else (tuple(tensors), {})
 
 
-def guess_shape(model: Any, method: str) -> Any:
+def guess_shape(model: object, method: str) -> Any:
     """The input shape of a common kind of model, or None."""
     if not isinstance(model, nn.Module) or method not in ("__call__", "forward", "generate"):
         return None
@@ -135,7 +135,7 @@ def guess_shape(model: Any, method: str) -> Any:
     return (1, first.in_features) if isinstance(first, nn.Linear) else None
 
 
-def _guess_for_transformers(config: Any, name: str, method: str) -> dict[str, tuple[int, ...]] | None:
+def _guess_for_transformers(config: object, name: str, method: str) -> dict[str, tuple[int, ...]] | None:
     def setting(key: str, default: int) -> int:
         return value if type(value := getattr(config, key, None)) is int else default
 

@@ -98,7 +98,7 @@ def preserved(modules: Sequence[nn.Module], training: bool | None) -> Iterator[N
         snapshot.restore()
 
 
-def _restore(tensor: Any, alias: Any, values: Any) -> bool:
+def _restore(tensor: torch.Tensor, alias: torch.Tensor, values: torch.Tensor) -> bool:
     """Writing through an alias leaves the version counter, and so any pending backward pass, as it was."""
     dense = type(tensor) in PLAIN and tensor.layout is torch.strided
     if dense and tensor.is_set_to(alias) and torch.equal(alias, values):

@@ -22,7 +22,7 @@ from graphprof.oneshot.inputs import Arguments
 
 
 class Subject(NamedTuple):
-    model: Any
+    model: object
     calls: list[tuple[Any, str]]  # Each root, and the method to call on it.
     name: str | None = None
     methods: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ def _signature(function: Callable[..., object]) -> inspect.Signature:
     return inspect.signature(function)
 
 
-def _captured(function: Any) -> dict[str, Any]:
+def _captured(function: Any) -> dict[str, object]:
     """What a function can reach by name, so that the models among it are found."""
     if isinstance(function, functools.partial):
         return {**_captured(function.func), **_by_name(function.func, (function.args, function.keywords))}
@@ -46,7 +46,7 @@ def _captured(function: Any) -> dict[str, Any]:
     function = inspect.unwrap(function)
     if not isinstance(function, FunctionType):
         return {type(function).__name__: function}
-    names: dict[str, Any] = {}
+    names: dict[str, object] = {}
     functions = [function]
     for reached in functions:  # Those of its own module that it calls reach things too.
         for name, value in _named_by(reached).items():
@@ -56,8 +56,8 @@ def _captured(function: Any) -> dict[str, Any]:
     return names
 
 
-def _named_by(function: FunctionType) -> dict[str, Any]:
-    codes, names = [function.__code__], dict[str, Any]()
+def _named_by(function: FunctionType) -> dict[str, object]:
+    codes, names = [function.__code__], dict[str, object]()
     for code in codes:
         codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
         names.update({name: function.__globals__[name] for name in code.co_names if name in function.__globals__})
@@ -68,7 +68,7 @@ def _named_by(function: FunctionType) -> dict[str, Any]:
     return names
 
 
-def _by_name(function: Any, arguments: Arguments) -> dict[str, Any]:
+def _by_name(function: Any, arguments: Arguments) -> dict[str, object]:
     try:
         return dict(_signature(function).bind_partial(*arguments[0], **arguments[1]).arguments)
     except (TypeError, ValueError):
@@ -92,7 +92,7 @@ def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
     return Subject(model, [(root, method or _main_method(root)) for root in roots], None, (method,) if method else ())
 
 
-def _main_method(model: Any) -> str:
+def _main_method(model: object) -> str:
     kind = Kind(type(model))
     entries = kind.entries_of(model)
     if not entries and not isinstance(model, type):
@@ -100,11 +100,11 @@ def _main_method(model: Any) -> str:
     return kind.adapter.main or ("__call__" if not entries or (kind.is_module and "forward" in entries) else entries[0])
 
 
-def _target(model: Any, method: str) -> Any:
+def _target(model: object, method: str) -> Any:
     return getattr(model, "forward" if method == "__call__" and hasattr(model, "forward") else method, None)
 
 
-def modules_in(subject: Subject, arguments: Arguments) -> dict[str, Any]:
+def modules_in(subject: Subject, arguments: Arguments) -> dict[str, object]:
     """Modules given as arguments, which run as the model's own do."""
     if not any(isinstance(value, torch.nn.Module) for value in (*arguments[0], *arguments[1].values())):
         return {}
@@ -114,7 +114,7 @@ def modules_in(subject: Subject, arguments: Arguments) -> dict[str, Any]:
     }
 
 
-def lengths_in(model: Any, method: str, arguments: Arguments) -> list[Any]:
+def lengths_in(model: object, method: str, arguments: Arguments) -> list[object]:
     """The arguments named like sequence lengths. torch packs sequences only with those on the CPU."""
     if len(arguments[0]) + len(arguments[1]) < 2:
         return []
@@ -123,7 +123,7 @@ def lengths_in(model: Any, method: str, arguments: Arguments) -> list[Any]:
     ]
 
 
-def needs_arguments(model: Any, method: str) -> bool:
+def needs_arguments(model: object, method: str) -> bool:
     try:
         parameters = _signature(_target(model, method)).parameters.values()
     except (TypeError, ValueError):
@@ -138,7 +138,7 @@ class Runner:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def __call__(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def __call__(self, target: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         result = target(*args, **kwargs)
         if inspect.isgenerator(result):
             deque(result, maxlen=0)
@@ -159,7 +159,7 @@ class Runner:
             self._loop.close()
 
 
-async def _consume(result: Any, grad: bool) -> None:
+async def _consume(result: object, grad: bool) -> None:
     with torch.set_grad_enabled(grad):
         while inspect.isawaitable(result):
             result = await result

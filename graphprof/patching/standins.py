@@ -56,7 +56,7 @@ class StandIn:
         self._stack = StandInStack(original)
         self.__dict__ = dict(state_of(getattr(original, "__func__", original)))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._stack.call(*args, **kwargs)
 
     @property  # type: ignore[misc]

@@ -33,7 +33,7 @@ class Handoff:
             if workers:
                 self._queued_ns[tracer.host] = tracer.host()
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         outer, this_thread.job = this_thread.job, Job(next_id(), self._pool, self._workers, self._queued_ns)
         entered = []
         try:
@@ -87,7 +87,7 @@ def _is_worker(thread: threading.Thread) -> bool:
 
 def _submit(original: Function) -> Function:
     @functools.wraps(original)
-    def submit(pool: object, /, *args: Any, **kwargs: Any) -> Any:
+    def submit(pool: object, /, *args: Any, **kwargs: Any) -> object:
         if args:
             workers = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", 0)
             args = (Handoff(args[0], pool, workers), *args[1:])

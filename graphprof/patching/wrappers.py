@@ -32,7 +32,7 @@ def wrap(tracer: Tracer, site: Site, function: Function, owner: Ref | None = Non
 def _plain(tracer: Tracer, site: Site, function: Function, owner: Ref | None) -> Function:
     compiling, current, log = compiling_test(), tracer.current, tracer.log.spans
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         # Every layer's call pays for each line here, so what the tracer has decided before is not asked again.
         if compiling() or (owner is not None and args[0] is not owner()):
             return function(*args, **kwargs)
@@ -64,7 +64,7 @@ def _plain(tracer: Tracer, site: Site, function: Function, owner: Ref | None) ->
 
 
 def _coroutine(tracer: Tracer, site: Site, function: Function, owner: Ref | None) -> Function:
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+    async def wrapper(*args: object, **kwargs: object) -> object:
         is_ours = owner is None or args[0] is owner()
         if not is_ours or (span := tracer.start(site, args[owner is not None :], kwargs, ASYNC)) is None:
             return await function(*args, **kwargs)
@@ -88,7 +88,7 @@ def _coroutine(tracer: Tracer, site: Site, function: Function, owner: Ref | None
 def _generator(tracer: Tracer, site: Site, function: Function, owner: Ref | None) -> Function:
     compiling = compiling_test()
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         generator = function(*args, **kwargs)
         if not compiling() and (owner is None or args[0] is owner()):
             generator = drive(Stream(tracer, site, args[owner is not None :], kwargs), generator)

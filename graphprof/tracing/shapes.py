@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -17,13 +17,13 @@ _SHOWN_DEPTH = 2
 _MAX_DEPTH = 16
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     torch = sys.modules.get("torch")
     return (torch is not None and isinstance(value, torch.Tensor)) or isinstance(value, ndarray)
 
 
 @lru_cache(maxsize=4096)
-def shape_text(dtype: Any, shape: tuple[Any, ...]) -> str:
+def shape_text(dtype: object, shape: tuple[object, ...]) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
 
 
@@ -44,7 +44,7 @@ def members(value: Any) -> Any:
     return None
 
 
-def describe(value: Any, depth: int = 0) -> str:
+def describe(value: object, depth: int = 0) -> str:
     if _is_array(value):
         return describe_array(value)
     items = members(value)
@@ -56,15 +56,15 @@ def describe(value: Any, depth: int = 0) -> str:
     return f"{type(value).__name__}[{len(items)}]" if isinstance(value, list) else type(value).__name__
 
 
-def describe_arguments(args: Any, kwargs: Any) -> str:
+def describe_arguments(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
     """The arguments that have a shape, or the types of all if none has."""
     if len(args) == 1 and not kwargs:
         return describe(args[0])
-    parts = [describe(value) for value in (*args, *(kwargs or {}).values()) if value is not None]
+    parts = [describe(value) for value in (*args, *kwargs.values()) if value is not None]
     return ", ".join([part for part in parts if "[" in part] or parts[:_SHOWN_ITEMS])
 
 
-def arrays_in(value: Any, depth: int = 0) -> list[Any]:
+def arrays_in(value: object, depth: int = 0) -> list[Any]:
     """The tensors and numpy arrays inside a value."""
     if _is_array(value):
         return [value]
