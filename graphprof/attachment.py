@@ -124,7 +124,7 @@ class Attachment:
     def _before_request(self) -> None:
         if (find_changes := self._find_changes) is None:
             with lock:
-                find_changes = self._find_changes = change_finder(self.catalog.nodes, self._entries.patches())
+                find_changes = self._find_changes = change_finder(self.catalog, self._entries.patches())
         if changed := find_changes():
             # The request must go on, even if another thread is changing the model or a new part cannot be patched.
             with suppress(RuntimeError, TypeError, ValueError):

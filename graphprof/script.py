@@ -132,6 +132,33 @@ def _execute(path: str, main: ModuleType) -> int:
     return status
 
 
+def _before_sigterm(action: Callable[[], None]) -> None:
+    """SIGTERM still ends the process, and a forked child's does so at once."""
+
+    def handler(number: int, frame: object) -> None:
+        try:
+            action()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def hold() -> None:  # Python drops a signal that reaches a child before it has started.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def in_child() -> None:
+        if signal.getsignal(signal.SIGTERM) is handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        release()
+
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, handler)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
+
+
 def run_script(path: str, arguments: Sequence[str], meter: bool, write: Callable[[Report], None]) -> int:
     """Run it, and `write` its report. Gives its exit status."""
     sys.argv = [path, *arguments]
@@ -140,17 +167,12 @@ def run_script(path: str, arguments: Sequence[str], meter: bool, write: Callable
     main.__file__ = os.path.abspath(path)
     first_calls, process = _FirstCalls(vars(main), meter), os.getpid()
 
-    def write_and_terminate(number: int, frame: object) -> None:
-        try:
-            if os.getpid() == process and (report := first_calls.report()):
-                write(report)
-                sys.stdout.flush()
-        finally:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+    def write_so_far() -> None:
+        if report := first_calls.report():
+            write(report)
+            sys.stdout.flush()
 
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, write_and_terminate)
+    _before_sigterm(write_so_far)
     try:
         status = _execute(main.__file__, main)
     finally:

@@ -242,3 +242,15 @@ def test_decorated_methods_compile_while_attached(part, use):
     whole = not isinstance(part, DecoratedCall)
     with graphprof.Profiler(part):
         assert torch.equal(torch.compile(lambda x: use(part, x), backend="eager", fullgraph=whole)(X), plain)
+
+
+@pytest.mark.parametrize("compiled_first", [False, True])
+def test_a_transformers_model_compiles_before_or_after_attaching(compiled_first):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, x = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes)), torch.ones(1, 4).long()
+    compiled, plain = torch.compile(model, backend="eager"), model(x).logits
+    if compiled_first:
+        compiled(x)
+    with graphprof.Profiler(model):
+        assert torch.equal(compiled(x).logits, plain)

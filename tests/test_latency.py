@@ -131,6 +131,46 @@ def test_more_runs_are_made_only_where_recording_would_show(us, runs):
     assert len(calls) == runs
 
 
+class Scheduled(Layer):
+    """Spends a further 100 ms on the given calls."""
+
+    def __init__(self, clock, slow_calls):
+        super().__init__(clock, 100)
+        self.calls, self.slow_calls, self.stall = 0, slow_calls, Layer(clock, 1e5).spend
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls in self.slow_calls:
+            self.stall()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("slow_call", [10, 30], ids=["in the main pass", "in the deeper pass"])
+def test_one_slow_run_changes_no_other_nodes_time(slow_call):
+    clock = CostlyClock(300)
+    model = Layer(clock, 1, Scheduled(clock, [slow_call]), Layer(clock, 100), *tiny(clock, 9))
+    steady = graphprof.profile(model, X, warmup=0, repeats=24, clock=clock).graph.nodes["parts.1"]
+    assert [steady["p50_s"], steady["mean_s"]] == pytest.approx([1e-4] * 2, rel=0.05)
+
+
+@pytest.mark.parametrize("every", [7, 30])
+def test_runs_that_take_other_branches_are_all_timed_alike(every):
+    class Refreshing(Layer):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(self.refresh(x) if self.calls % every == 0 else x)
+
+    clock = CostlyClock(300)
+    model = Refreshing(clock, 1, *tiny(clock, 9))
+    model.refresh = Layer(clock, 2e4)
+    report = graphprof.profile(model, X, warmup=0, repeats=35, clock=clock)
+    refresh = report.graph.nodes["refresh"]
+    assert refresh["calls"] == 35 // every
+    assert refresh["total_s"] == pytest.approx(0.02 * refresh["calls"], rel=0.001)
+
+
 def test_a_live_profilers_estimate_knows_each_kind_of_call():
     class Kinds:
         def predict(self):

@@ -188,3 +188,50 @@ def test_a_forward_that_is_swapped_out_and_back_counts_once_and_leaves_no_trace(
             model(X)
         assert set(vars(copy.deepcopy(layer))) == before
     assert (column(profiler.report(), "calls"), set(vars(layer))) == ({"Sequential": 6, "0": 6}, before)
+
+
+def test_models_that_are_lent_out_or_unloaded_for_a_while_keep_their_rows():
+    class Pool:
+        def __init__(self):
+            self.free, self.net = [nn.Linear(4, 4), nn.Linear(4, 4)], nn.Linear(4, 4)
+
+        def predict(self, nested):
+            self.net = self.net or nn.Linear(4, 4)
+            replica = self.free.pop()
+            if nested:
+                self.predict(False)
+            self.net(replica(X))
+            self.free.append(replica)
+
+    pool = Pool()
+    with graphprof.Profiler(pool) as profiler:
+        pool.predict(True)
+        lent, pool.net = pool.free.pop(), None
+        with profiler.metering():
+            pass
+        pool.free.append(lent)
+        for _ in range(3):
+            pool.predict(True)
+    calls = column(profiler.report(), "calls")
+    assert (calls["free.0"], calls["free.1"], calls["net"]) == (4, 4, 8)
+
+
+def test_a_part_that_is_made_anew_in_ever_other_shapes_has_a_few_rows():
+    model = nn.Sequential(nn.Linear(4, 1))
+    with graphprof.Profiler(model) as profiler:
+        for width in range(1, 101):
+            model[0] = nn.Linear(4, width)
+            model(X)
+    calls = column(profiler.report(), "calls")
+    assert (len(calls), sum(calls.values())) == (1 + 8, 200)
+
+
+def test_a_step_of_a_scikit_learn_pipeline_may_be_replaced():
+    pytest.importorskip("sklearn")
+    from sklearn import dummy, linear_model, pipeline
+
+    old, data = dummy.DummyRegressor(), ([[0], [1]], [0, 1])
+    model = pipeline.Pipeline([("last", old)]).fit(*data)
+    with graphprof.Profiler(model) as profiler:
+        model.set_params(last=linear_model.Ridge()).fit(*data).predict([[2]])
+    assert column(profiler.report(), "calls") == {"Pipeline": 1, "last": 0, "last~2": 1}

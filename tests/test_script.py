@@ -67,10 +67,9 @@ def test_sigterm_writes_the_report_and_still_terminates(run):
     script = """
 import multiprocessing, signal
 model = nn.Linear(4, 4)
-worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+worker = multiprocessing.get_context("fork").Process(target=sum, args=(range(10**11),))
 model(x)
 worker.start()
-time.sleep(0.2)
 worker.terminate()
 worker.join()
 assert worker.exitcode == -signal.SIGTERM and not os.path.exists("out.json")

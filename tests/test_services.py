@@ -3,10 +3,13 @@
 import asyncio
 import contextvars
 import gc
+import multiprocessing
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +18,8 @@ from helpers import Model, Sleeper, column, flushing_every, run_in_fake_time
 
 import graphprof
 from graphprof.discovery.section_names import MAX_SECTIONS
-from graphprof.tracing import log
+from graphprof.patching import process
+from graphprof.tracing import backlog, log
 
 
 class Store:
@@ -80,10 +84,10 @@ def test_no_flush_folds_more_than_a_bounded_number_of_spans(clock, monkeypatch, 
     async def traffic():
         await asyncio.gather(*(model.predict() for _ in range(requests)))
 
-    model, sizes, fold = Long(), [], log.fold
+    model, sizes, fold = Long(), [], backlog.fold
     model.leaf = Model(clock, 0.001)
     with graphprof.Profiler(model, clock=clock) as profiler, monkeypatch.context() as patch:
-        patch.setattr(log, "fold", lambda records: sizes.append(len(records)) or fold(records))
+        patch.setattr(backlog, "fold", lambda records: sizes.append(len(records)) or fold(records))
         run_in_fake_time(clock, traffic())
     assert 0 < max(sizes) < 11_000
     assert column(profiler.report(), "calls") == {"Long": requests, "leaf": requests * calls}
@@ -101,6 +105,83 @@ def test_the_critical_path_of_a_long_overlapping_run_is_exact(clock):
     with graphprof.Profiler(model, clock=clock) as profiler:
         run_in_fake_time(clock, model.predict())
     assert column(profiler.report(), "critical_pct")["slow"] == 100
+
+
+def test_a_long_run_in_flight_elsewhere_stays_out_of_a_report(clock):
+    class Long(Model):
+        async def predict(self, calls):
+            for _ in range(calls):
+                self.leaf.predict()
+            await asyncio.sleep(calls)
+
+    async def main():
+        await model.predict(1)
+        task = asyncio.ensure_future(model.predict(20_000))
+        await asyncio.sleep(0)
+        assert column(profiler.report(), "total_s") == {"Long": 2, "leaf": 1}
+        await task
+
+    model = Long(clock)
+    model.leaf = Model(clock, 1)
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        run_in_fake_time(clock, main())
+    assert column(profiler.report(), "total_s") == {"Long": 40_002, "leaf": 20_001}
+
+
+def test_a_flush_takes_no_time_from_a_call_that_waits_beside_it(clock, monkeypatch):
+    class Busy:
+        async def predict(self):
+            for _ in range(7000):
+                self.leaf.predict()
+
+    busy, records_of = Busy(), log.records_of
+    busy.leaf = Model(clock)
+    model = Sleeper(0, {"remote": Sleeper(100), "busy": busy})
+    monkeypatch.setattr(log, "records_of", lambda spans: clock.spend(1) or records_of(spans))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        run_in_fake_time(clock, model.predict())
+    assert profiler.report().graph.nodes["remote"]["total_s"] == 100
+
+
+def test_a_method_that_schedules_itself_inside_its_models_call_is_part_of_that_call():
+    class Engine:
+        async def generate(self):
+            self.decode(200, done := asyncio.Event())
+            await done.wait()
+
+        def decode(self, left, done):
+            asyncio.get_running_loop().call_soon(self.decode, left - 1, done) if left else done.set()
+
+    engine = Engine()
+    with graphprof.Profiler(engine) as profiler:
+        asyncio.run(engine.generate())
+    assert (profiler.report().graph.nodes["Engine"]["calls"], len(profiler.report().table(fold=False))) == (1, 1)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_while_a_thread_patches_can_use_its_profiler():
+    def hold():
+        with process.lock:
+            held.set()
+            time.sleep(0.05)
+
+    held = threading.Event()
+    with graphprof.Profiler(Store()) as profiler, ThreadPoolExecutor(1) as pool:
+        pool.submit(hold)
+        held.wait()
+        child = multiprocessing.get_context("fork").Process(target=profiler.section, args=("job",), daemon=True)
+        child.start()
+        child.join(30)
+    assert child.exitcode == 0
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="pools of interpreters came with Python 3.14")
+def test_a_pool_of_interpreters_still_works():
+    from concurrent.futures import InterpreterPoolExecutor
+
+    with graphprof.Profiler(Store()), InterpreterPoolExecutor(1) as pool:
+        assert pool.submit(abs, -1).result() == 1
 
 
 def test_a_run_that_was_folded_in_parts_is_still_kept_whole(clock):

@@ -8,12 +8,13 @@ from typing import Any
 
 from graphprof.discovery.kept import place_stand_ins
 from graphprof.discovery.kinds import Kind
-from graphprof.discovery.nodes import Entry, Found, in_declared_order
+from graphprof.discovery.nodes import Build, Entry, Found, in_declared_order
 from graphprof.discovery.search import Contents, Search, SubModel, has_method
 from graphprof.patching.standins import KeptMethods
 from graphprof.tracing.objects import Ref, ref, state_of
 
 MAX_NODES = 200_000
+_MAX_BUILDS = 8  # Past this many in one place, models that differ in their shapes share a node.
 
 
 class Catalog:
@@ -27,7 +28,7 @@ class Catalog:
         self._layers = layers
         self._by_id: dict[int, tuple[Ref, int]] = {}
         self._repeats: dict[str, int] = {}
-        self._vacant: dict[Hashable, list[int]] = {}  # By build.
+        self._vacant: dict[tuple[str, str], list[int]] = {}  # By the name that they asked for, and type.
         self._unsearched: deque[int] = deque()
         self._borrowed: list[tuple[Found, SubModel]] = []
         self._keepers: list[tuple[Found, KeptMethods]] = []
@@ -36,6 +37,9 @@ class Catalog:
     def index_of(self, model: object) -> int | None:
         known = self._by_id.get(id(model))
         return known[1] if known and known[0]() is model else None
+
+    def is_new_model(self, thing: object) -> bool:
+        return self.index_of(thing) is None and self.searcher.is_model(thing)
 
     def add_root(self, model: object, name: str | None, build: Hashable = None) -> int:
         """A root takes the node of a dead one that had the same name and `build`."""
@@ -46,15 +50,16 @@ class Catalog:
             self.roots.append(index)
         return index
 
-    def add_node(self, name: str, type_name: str, build: Hashable = None) -> int:
-        build = name, type_name, build
-        if vacant := self._vacant.get(build):
-            index = vacant.pop(0)
-            self.nodes[index] = Found(self.nodes[index].name, type_name, build)
+    def add_node(self, name: str, type_name: str, shapes: Hashable = None) -> int:
+        build = Build(name, type_name, shapes)
+        vacant = self._vacant.get((name, type_name), [])
+        if alike := [index for index in vacant if self.nodes[index].build == build] or vacant[_MAX_BUILDS - 1 :]:
+            vacant.remove(index := alike[0])
+            self.nodes[index] = Found(self.nodes[index].name, build)
             return index
         if len(self.nodes) >= MAX_NODES:
             raise ValueError(f"{name!r} is past the limit of {MAX_NODES:,} models and stages")
-        self.nodes.append(Found(self._claim(name, len(self.nodes)), type_name, build))
+        self.nodes.append(Found(self._claim(name, len(self.nodes)), build))
         return len(self.nodes) - 1
 
     def rename(self, index: int, name: str) -> None:
@@ -99,7 +104,7 @@ class Catalog:
             if stage.type == "stage" and stage.entries[0].method == method:
                 if stage.entries[0].holder() is holder:
                     return
-                if stage.build == (name, "stage", None):  # The object that had the method has been replaced.
+                if stage.build.name == name:  # The object that had the method has been replaced.
                     break
         else:
             index = self.add_node(name, "stage")
@@ -121,10 +126,14 @@ class Catalog:
     def search_again(self, indices: Iterable[int]) -> None:
         """Catch up with the sub-models that these nodes have loaded or replaced."""
         contents = {index: self._contents(self.nodes[index]) for index in indices}
+        lent = {}
         for index, found in contents.items():
             if (node := self.nodes[index]).model() is not None:
-                known = [self.index_of(sub.model) for sub in found.models] if found else []
-                node.declares, node.borrows = (*node.given, *(at for at in known if at is not None)), ()
+                now = [self.index_of(sub.model) for sub in found.models] if found else []
+                # With nothing new in their place, missing models may only be in use, or unloaded for a while.
+                gone = {*node.declares, *node.borrows}.difference(now, node.given) if None not in now else set()
+                lent[node] = tuple(sorted(gone)), node.links if None not in now else ()
+                node.declares, node.borrows = (*node.given, *(at for at in now if at is not None)), lent[node][0]
         reached = in_declared_order(self.nodes, self.roots, borrowed=True)
         self._vacate([at for at, node in enumerate(self.nodes) if at not in reached and node.type != "section"])
         self.vacate_dead()
@@ -132,6 +141,10 @@ class Catalog:
             if index in reached:
                 self._declare(self.nodes[index], found)
         self.search()
+        for node, (missing, links) in lent.items():
+            node.borrows = tuple(at for at in dict.fromkeys(node.borrows + missing) if not self.nodes[at].vacant)
+            watched = {tuple(link.steps) for link in node.links}
+            node.links = [*node.links, *(link for link in links if link.steps and tuple(link.steps) not in watched)]
 
     def vacate_dead(self) -> None:
         self._vacate([index for index, node in enumerate(self.nodes) if node.has_died()])
@@ -140,7 +153,7 @@ class Catalog:
         leaving = [index for index in indices if not self.nodes[index].vacant]
         for index in leaving:
             node = self.nodes[index] = self.nodes[index].vacated()
-            self._vacant.setdefault(node.build, []).append(index)
+            self._vacant.setdefault((node.build.name, node.type), []).append(index)
         if leaving:
             self._by_id = {key: known for key, known in self._by_id.items() if not self.nodes[known[1]].vacant}
             for node in self.nodes:

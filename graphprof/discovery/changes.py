@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from graphprof.discovery.nodes import Found, Link
+from graphprof.discovery.catalog import Catalog
+from graphprof.discovery.nodes import Link
 from graphprof.patching.methods import Patch
 from graphprof.patching.process import Shared, Undo, when_imported
 from graphprof.tracing.objects import Ref
@@ -38,7 +39,8 @@ class _Checks:
     Many are made when torch tells of a replacement, and else as often as keeps them to a hundredth of the time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_new_model: Callable[[object], bool]) -> None:
+        self._is_new_model = is_new_model
         self.links: list[tuple[int, Ref, Link]] = []
         self.patches: list[tuple[int, Patch]] = []
         self._due, self._replacements = 0.0, _replacements
@@ -49,16 +51,20 @@ class _Checks:
                 return
             self._due, self._replacements = now + many * _SECONDS_PER_CHECK, _replacements
         for index, holder, link in self.links:
-            if (model := holder()) is not None and not link.holds_from(model):
+            # A place that is empty for now, as in a pool of replicas, is no change.
+            if link.steps:
+                if (thing := link.newcomer(holder())) is not None and self._is_new_model(thing):
+                    changed.append(index)
+            elif link.target() is None and holder() is not None:
                 changed.append(index)
         for index, patch in self.patches:
             if patch.is_displaced():
                 changed.append(index)
 
 
-def change_finder(nodes: Sequence[Found], patches: Iterable[tuple[int, Patch]]) -> Callable[[], list[int]]:
+def change_finder(catalog: Catalog, patches: Iterable[tuple[int, Patch]]) -> Callable[[], list[int]]:
     """Gives a function that gives the nodes to look at again. Stages are checked apart, since they are few."""
-    of_stages, of_layers = _Checks(), _Checks()
+    nodes, of_stages, of_layers = catalog.nodes, _Checks(catalog.is_new_model), _Checks(catalog.is_new_model)
     for index, node in enumerate(nodes):
         (of_layers if node.is_module else of_stages).links += [(index, node.model, link) for link in node.links]
     for index, patch in patches:

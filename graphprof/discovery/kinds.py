@@ -37,6 +37,10 @@ _PACKED_WEIGHTS = {"LinearPackedParams", "EmbeddingPackedParams"}
 _FUNCTION_HOMES = ("builtins", "functools", "asgiref")
 
 
+def _is_kernel_function(cls: type) -> bool:
+    return package_of(forward := getattr(cls, "forward", None)) == "kernels" and ".Func." in repr(forward)
+
+
 class Kind:
     """What discovery needs to know of one class."""
 
@@ -71,7 +75,8 @@ class Kind:
         names = {base.__name__ for base in cls.__mro__} if self.is_module else set()
         self.is_compiled = bool(names & {"OptimizedModule", "ScriptModule"})
         self.rewrites_forward = "GraphModule" in names  # Whenever it is pickled or edited.
-        if names & _PACKED_WEIGHTS:
+        # transformers keeps some functions as modules of `kernels`, whose `forward` loops if it is not the class's own.
+        if names & _PACKED_WEIGHTS or (self.is_module and _is_kernel_function(cls)):
             self.entries = []
         elif self.is_compiled:
             self.entries = ["__call__"] if "ScriptModule" in names else ["__call__", "forward"]

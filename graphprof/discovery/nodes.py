@@ -29,14 +29,22 @@ class Link(Struct, frozen=True, gc=False):
     steps: Sequence[Step]
     target: Ref
 
-    def holds_from(self, model: object) -> bool:
+    def newcomer(self, model: object) -> object:
+        """What `model` keeps there in the target's place, if anything."""
         try:
             for get, key in self.steps:
                 model = get(model, key)
         except (AttributeError, LookupError, TypeError):
-            return False
-        target = self.target()
-        return target is not None and (model is target or not self.steps)
+            return None
+        return None if model is self.target() else model
+
+
+class Build(Struct, frozen=True, gc=False):
+    """What a model must have in common with one that is gone, to take over its node."""
+
+    name: str
+    type: str
+    shapes: Hashable
 
 
 def _nothing() -> None:
@@ -50,7 +58,7 @@ class Found:
     level = 0  # How many layers deep it is in its stage.
     declares: tuple[int, ...] = ()
     given: tuple[int, ...] = ()  # The stages and dependencies that it declares, which no search finds.
-    borrows: tuple[int, ...] = ()  # The models that it keeps a method of.
+    borrows: tuple[int, ...] = ()  # The models that it keeps a method of, or has lent out.
     links: Sequence[Link] = ()
     entries: Sequence[Entry] = ()
     kept: Sequence[Entry] = ()  # The stand-ins that it holds, which are entries of other nodes.
@@ -60,8 +68,8 @@ class Found:
     vacant = False  # Its model is gone. Another of the same name and build may take its place.
     described: Node | None = None
 
-    def __init__(self, name: str, type_name: str, build: Hashable) -> None:
-        self.name, self.prefix, self.type, self.build = name, f"{name}.", type_name, build
+    def __init__(self, name: str, build: Build) -> None:
+        self.name, self.prefix, self.type, self.build = name, f"{name}.", build.type, build
 
     def modules(self) -> Iterator[tuple[str, Any]]:
         return _alive(self.held_modules)
@@ -73,7 +81,7 @@ class Found:
         return self.model is not _nothing and self.model() is None
 
     def vacated(self) -> Found:
-        node = Found(self.name, self.type, self.build)
+        node = Found(self.name, self.build)
         node.prefix, node.declares, node.opaque = self.prefix, self.declares, self.opaque
         node.described, node.vacant = self.described, True
         return node

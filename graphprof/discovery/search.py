@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from numpy import ndarray
 
+from graphprof.discovery.adapters import Children
 from graphprof.discovery.kinds import Kind, Kinds
 from graphprof.discovery.nodes import Link, Step
 from graphprof.patching.standins import KeptMethods, StandIn, original_of
@@ -113,7 +114,10 @@ class Search:
         if kind.is_module:
             found.modules.append((place.path and f"{place.path}.", ref(thing)))
         if kind.adapter.children:
-            members = [Member(label, None, child) for label, child in kind.adapter.children(thing)]
+            members = [  # Asking the adapter again for each item of a long list would take too long.
+                Member(label, None if type(child) is list else (_adapted, (kind.adapter.children, label)), child)
+                for label, child in kind.adapter.children(thing)
+            ]
         else:
             members = _attributes(thing, kind) + (_items(thing, 0, _PROBE) if kind.is_collection else [])
             for label, child in list(thing._modules.items()) if kind.is_module else ():
@@ -232,6 +236,11 @@ def _slot(thing: object, slot: Any) -> object:
 
 def _submodule(module: object, name: str) -> object:
     return vars(module)["_modules"][name]
+
+
+def _adapted(thing: object, key: tuple[Children, str]) -> object:
+    children, label = key
+    return dict(children(thing))[label]
 
 
 def _attributes(thing: object, kind: Kind) -> list[Member]:

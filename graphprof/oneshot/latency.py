@@ -2,7 +2,8 @@
 
 Recording a call takes a microsecond or more, which adds up in a model of many small layers. So the model is timed
 in passes. The first has wrappers only as deep as they cost nothing to speak of, and gives the latency. Each later
-one goes deeper, and gives only how the time of the pass before it divides.
+one goes deeper, and gives only how the time of the pass before it divides. That needs runs that all call
+the same nodes. If they do not, every figure comes from one full pass, whose footer tells what recording cost.
 """
 
 from __future__ import annotations
@@ -70,19 +71,29 @@ class _Timer:
             self._main_pass([first_ns], budget_ns - first_ns)
             return attachment.timed()
 
-        passes, runs = [], 0
-        for depth in (*depths, None):
-            attachment.patch(leave=() if depth is None else tree.nodes_only_below(depth, trial))
-            attachment.reset()
-            if runs:
+        attachment.patch(leave=tree.nodes_only_below(depths[0], trial))
+        attachment.reset()
+        runs = self._main_pass([], budget_ns * (1 - _DEEPER_SHARE) - first_ns, from_outside=depths[0] == 0)
+        passes, timeline = [attachment.timed(with_timeline=False)[0]], tuple[Run, ...]()
+        for leave in (*(tree.nodes_only_below(depth, trial) for depth in depths[1:]), ()):
+            attachment.patch(leave=leave)
+            for _ in range(2):
+                attachment.reset()
                 self._deeper_pass(runs, budget_ns * _DEEPER_SHARE / len(depths))
-            else:
-                runs = self._main_pass([], budget_ns * (1 - _DEEPER_SHARE) - first_ns, from_outside=depth == 0)
-            passes.append(attachment.timed(with_timeline=depth is None))
-        tree, (timings, timeline) = self._tree(), passes.pop()
-        for depth, (shallower, _) in zip(reversed(depths), reversed(passes), strict=True):
-            timings = tree.combine(shallower, timings, depth)
-        return timings, timeline
+                timings, timeline = attachment.timed(with_timeline=not leave)
+                if not self._tree().has_stalled(timings, passes[0]):
+                    break
+            passes.append(timings)
+
+        tree = self._tree()
+        if tree.take_other_branches(trial, passes):
+            attachment.reset()
+            self._main_pass([], budget_ns / 2)
+            return attachment.timed()
+        combined = passes.pop()
+        for depth, shallower in zip(reversed(depths), reversed(passes), strict=True):
+            combined = tree.combine(shallower, combined, depth)
+        return combined, timeline
 
     def _tree(self) -> CallTree:
         return CallTree(self._attachment.tracer.paths.snapshot(), self._attachment.catalog.nodes)

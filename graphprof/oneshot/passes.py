@@ -19,6 +19,7 @@ Timings = Mapping[int, Timing]  # By path.
 _COLDEST = 4
 _ROOT_TOLERANCE, _STAGE_TOLERANCE = 0.001, 0.005
 _MOST_SHALLOW_PASSES = 3
+_STALLED = 0.9  # The median over the mean, beside another pass's, below which a pass had a stall.
 
 
 class CallTree:
@@ -59,11 +60,19 @@ class CallTree:
         return None
 
     def nodes_only_below(self, depth: int, trial: Timings) -> set[int]:
-        """The nodes that a pass leaves without wrappers. At depth 0 that is all, as the root is timed from outside."""
-        if depth == 0:
-            return set(range(len(self._nodes)))
-        above = {self._keys[path].node for path in trial if self._depths[path] <= depth}
+        """The nodes that a pass leaves without wrappers. At depth 0 the root is one, as it is timed from outside."""
+        above = {self._keys[path].node for path in trial if self._depths[path] <= depth} if depth else set()
         return {self._keys[path].node for path in trial} - above
+
+    def take_other_branches(self, trial: Timings, passes: Sequence[Timings]) -> bool:
+        """Whether the runs do not all call the same nodes. Then one pass says little about another."""
+        in_trial, *in_passes = ({self._keys[path].node for path in timings} for timings in (trial, *passes))
+        return in_passes[-1] != in_trial or not all(map(in_trial.issuperset, in_passes))
+
+    def has_stalled(self, timings: Timings, main: Timings) -> bool:
+        """Whether some run took far longer than the others, as none did in the `main` pass."""
+        roots = [path for path in main if self._depths[path] == 0 and path in timings]
+        return any(_skew(timings[path]) < _STALLED * _skew(main[path]) for path in roots)
 
     def combine(self, shallow: Timings, deep: Timings, depth: int) -> Timings:
         """The `shallow` timings down to `depth`. Each total there is divided as it was in the `deep` ones."""
@@ -89,19 +98,22 @@ class CallTree:
         net = self._less_overhead(paths, deep, min(max(excess_ns / (overhead_ns or 1), 1), _COLDEST))
         whole_ns, all_critical_ns = net[top].total_ns or 1, sum(timing.critical_ns for timing in net.values()) or 1
         # A hiccup in one pass moves its mean but not its median, and must not move the medians below.
-        skew = _skew(true) / _skew(measured)
+        skew, shared = _skew(true) / _skew(measured), true
+        if skew < _STALLED:  # Nothing tells where that time went, so it stays in the top's net time.
+            shared = Timing(total_ns=round(true.total_ns * skew), critical_ns=round(true.critical_ns * skew))
+            skew = 1
 
         divided = {}
         for path in paths[1:]:
-            timing, total_ns = deep[path], net[path].total_ns * true.total_ns // whole_ns
+            timing, total_ns = deep[path], net[path].total_ns * shared.total_ns // whole_ns
             more_calls, more_time = true.calls / measured.calls, total_ns / (deep[path].total_ns or 1)
             calls = max(round(timing.calls * more_calls), min(timing.calls, 1))
             divided[path] = Timing(
                 calls=calls,
                 errors=round(timing.errors * more_calls),
                 total_ns=total_ns,
-                net_ns=net[path].net_ns * true.total_ns // whole_ns,
-                critical_ns=net[path].critical_ns * true.critical_ns // all_critical_ns,
+                net_ns=net[path].net_ns * shared.total_ns // whole_ns,
+                critical_ns=net[path].critical_ns * shared.critical_ns // all_critical_ns,
                 waited_ns=timing.waited_ns * total_ns // (timing.total_ns or 1),
                 streams=round(timing.streams * more_calls),
                 first_item_ns=round(timing.first_item_ns * more_time),

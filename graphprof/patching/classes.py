@@ -8,7 +8,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from graphprof.patching.compilers import is_being_compiled
+from graphprof.patching.compilers import is_being_compiled, traceable_binding
 from graphprof.patching.process import MISSING, restore
 from graphprof.patching.stack import Stack
 from graphprof.tracing.objects import Function, is_mutable_class, ref
@@ -20,6 +20,7 @@ class _Descriptor:
 
     def __init__(self, cls: type, name: str) -> None:
         self.cls, self.name, self.compiling = cls, name, compiling_test()
+        self.traceable_binding = traceable_binding()
         self.original: Any = vars(cls).get(name, MISSING)
         self.stacks: dict[int, ClassStack] = {}  # By the id of the instance.
 
@@ -27,7 +28,7 @@ class _Descriptor:
         compiling = self.compiling
         if compiling():
             if type(self.original) is FunctionType and instance is not None:
-                return partial(self.original, instance)  # The only binding that dynamo can trace.
+                return self.traceable_binding(self.original, instance)
         elif (stack := self.stacks.get(id(instance))) is not None:
             bind = stack.bind
             return bind(instance)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 import sys
 import weakref
+from collections.abc import Callable
+from functools import partial
 from types import MethodType
 
 from graphprof.patching.disguise import unwrapped
 from graphprof.patching.process import Shared, Undo, patch_everywhere, when_imported
 from graphprof.tracing.objects import Function
+from graphprof.tracing.torchstate import loaded_torch
 
 _TYPE_GUARD = re.compile(r"___check_type_id\(.*?, (\d+)\)")
 _guarded: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
@@ -19,6 +22,16 @@ def is_being_compiled() -> bool:
     """Whether dynamo itself is at work on this thread, as opposed to the code that it traces."""
     guards = sys.modules.get("torch._guards")
     return guards is not None and guards.CompileContext.try_get() is not None
+
+
+def _bind(function: Function, instance: object) -> Function:
+    return function.__get__(instance, type(instance))
+
+
+def traceable_binding() -> Callable[[Function, object], Function]:
+    """How to bind a function to an object in code that dynamo traces. Older versions cannot make a method."""
+    torch = loaded_torch()
+    return partial if torch and torch.__version__ < "2.14" else _bind
 
 
 def guarded_classes() -> set[int]:

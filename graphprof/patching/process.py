@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -15,6 +16,9 @@ Undo = Callable[[], None]
 lock = threading.RLock()  # Held while anything is patched or unpatched.
 MISSING = object()
 _SHALLOW, _FRAMES_PER_LEVEL = 32, 6
+
+with suppress(AttributeError):  # Windows does not fork.
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def restore(home: type | ModuleType, name: str, ours: object, original: object) -> None:

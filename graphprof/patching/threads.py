@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
@@ -50,6 +51,10 @@ class Handoff:
                 if listener := left.run.listener or span.run.listener:
                     listener.leave_thread()
                 tracer.current.reset(token)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pool of interpreters pickles its jobs, and has no profiler on the other side."""
+        return operator.getitem, ([self._function], 0)
 
 
 def _start(original: Function) -> Function:

@@ -9,13 +9,15 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphprof.tracing.records import RECORD, Ints, Records, flagged, group_starts, is_among, joined
+from graphprof.tracing.fold import Folded, fold
+from graphprof.tracing.records import RECORD, Ints, Records, flagged, group_starts, is_among, joined, overlapping_runs
 from graphprof.tracing.span import CUT, FLUSH, NEW_TRACK, OPEN, RESUMED, ROOT, UNTIMED, Span, Track
 
 # A long run is folded in parts, so that no flush is long. That changes no figure, unless its calls overlap: then
 # the critical path is found part by part, so such a run is held for longer.
 PART_SPANS, OVERLAPPING_PART_SPANS = 1_000, 15_000
 KEPT_SPANS = 60_000
+_DUE_SHARE = 0.8  # Of the budget, so that parts are added up faster than they are made.
 
 
 class HeldRun(Struct, frozen=True, gc=False):
@@ -23,6 +25,7 @@ class HeldRun(Struct, frozen=True, gc=False):
 
     waiting: tuple[bytes, ...] = ()
     folded: tuple[bytes, ...] = ()  # Kept for the timeline.
+    parts: tuple[Folded, ...] = ()  # They stay out of the figures until the run ends, unless it is too long to keep.
     tracks: tuple[Track, ...] = ()  # One for each record that has a new track.
     waiting_spans: int = 0
     spans: int = 0
@@ -42,6 +45,7 @@ class Backlog(NamedTuple):
     open: Sequence[Span] = ()
     held: Mapping[int, HeldRun] = {}
     kept: Mapping[int, HeldRun] = {}  # The last finished runs, whole.
+    due: Sequence[Folded] = ()  # Parts that a later flush is to add to the figures, in this order.
 
 
 class Batch:
@@ -50,12 +54,13 @@ class Batch:
     def __init__(self, backlog: Backlog, spans: Sequence[Span], records: Records, growing: set[int], keep: int) -> None:
         """`spans` begin with the backlog's open ones. The `growing` runs have more spans in the log."""
         self._held, self._kept, self._keep = dict(backlog.held), dict(backlog.kept), keep
+        self._due = list(backlog.due)
         is_open = records["end"] == OPEN
         self._open_spans = [spans[row] for row in np.flatnonzero(is_open).tolist()]
         self.open, self.growing = records.compress(is_open), growing
         self.in_flight = growing.union(self.open["run"].tolist())
 
-        self._overlapping = set(records["run"][records["flags"] & (NEW_TRACK | ROOT) == NEW_TRACK].tolist())
+        self._overlapping = overlapping_runs(records)
 
         finished = ~(is_open | flagged(records, UNTIMED))
         roots = set(records["run"][finished & flagged(records, ROOT)].tolist())
@@ -84,34 +89,43 @@ class Batch:
                 overlaps=held.overlaps or run in self._overlapping,
             )
 
-    def release(self, now_ns: int, budget: float, also: Collection[int] = ()) -> Records:
-        """The finished runs, and up to now the long ones and those in `also`, until `budget` spans are reached."""
+    def release(self, now_ns: int, budget: float, also: Collection[int] = ()) -> list[Folded]:
+        """Fold the finished runs, and up to now the long ones and those in `also`, until `budget` spans are reached."""
         for run in also:
             self._held.setdefault(run, HeldRun())
-        finished, budget = {}, budget - len(self._ready[0]) // RECORD.itemsize
+        finished, to_fold = {}, budget - len(self._ready[0]) // RECORD.itemsize
         for run, held in list(self._held.items()):
             limit = OVERLAPPING_PART_SPANS if held.overlaps else PART_SPANS
             if run in self.in_flight and run not in also and held.waiting_spans < limit:
                 continue
             if run in self.in_flight:
-                self._cut(run, held, now_ns)
+                self._cut(run, held, now_ns, run in also)
             else:
-                finished[run] = self._held.pop(run)
-                self._add_part(held, b"")
-            if (budget := budget - held.waiting_spans) <= 0:
+                finished[run] = replace(self._held.pop(run), parts=())
+                if held.cut_ids or held.parts:
+                    self._due += (*held.parts, *_folded_part(held, b""))
+                elif not held.dropped:
+                    self._ready += held.waiting
+            if (to_fold := to_fold - held.waiting_spans) <= 0:
                 break
         self._keep_latest(finished)
-        return joined(self._ready)
+        released = [fold(records)] if len(records := joined(self._ready)) else []
+        while self._due and budget > 0:
+            released.append(self._due.pop(0))
+            budget -= len(released[-1].records) * _DUE_SHARE
+        return released
 
-    def _cut(self, run: int, held: HeldRun, now_ns: int) -> None:
+    def _cut(self, run: int, held: HeldRun, now_ns: int, is_wanted: bool) -> None:
         """Each span that is still open gives a piece, which ends now."""
         pieces = self.open[(self.open["run"] == run) & (self.open["start"] <= now_ns) & ~flagged(self.open, UNTIMED)]
         pieces["end"] = now_ns
-        pieces["flags"] = pieces["flags"] & (ROOT | FLUSH) | CUT
-        self._add_part(held, pieces.tobytes())
-        whole = held.spans <= KEPT_SPANS
+        pieces["flags"] = pieces["flags"] & (ROOT | NEW_TRACK | FLUSH) | CUT
+        parts, whole = (*held.parts, *_folded_part(held, pieces.tobytes())), held.spans <= KEPT_SPANS
+        if is_wanted or not whole:
+            self._due += parts
         self._held[run] = HeldRun(
             folded=held.folded + held.waiting if whole else (),
+            parts=parts if whole and not is_wanted else (),
             tracks=held.tracks if whole else (),
             spans=held.spans,
             has_root=held.has_root,
@@ -119,18 +133,6 @@ class Batch:
             cut_ids=tuple(pieces["id"].tolist()),
             dropped=held.dropped,
         )
-
-    def _add_part(self, held: HeldRun, pieces: bytes) -> None:
-        if held.dropped:
-            return
-        chunks = (*held.waiting, pieces)
-        if held.cut_ids:
-            part = joined(chunks)
-            rest = is_among(part["id"], held.cut_ids) & (part["start"] <= held.cut_ns)
-            part["start"][rest] = held.cut_ns
-            part["flags"][rest] |= RESUMED
-            chunks = (part.tobytes(),)
-        self._ready += chunks
 
     def _keep_latest(self, finished: Mapping[int, HeldRun]) -> None:
         earlier, self._kept, room = self._kept, {}, KEPT_SPANS
@@ -148,4 +150,13 @@ class Batch:
             self._held[run] = replace(self._held.get(run, HeldRun()), dropped=True)
 
     def backlog(self) -> Backlog:
-        return Backlog(self._open_spans, self._held, self._kept)
+        return Backlog(self._open_spans, self._held, self._kept, self._due)
+
+
+def _folded_part(held: HeldRun, pieces: bytes) -> list[Folded]:
+    """What a run has recorded since it was last cut."""
+    part = joined((*held.waiting, pieces))
+    rest = is_among(part["id"], held.cut_ids) & (part["start"] <= held.cut_ns)
+    part["start"][rest] = held.cut_ns
+    part["flags"][rest] |= RESUMED
+    return [fold(part)] if len(part) and not held.dropped else []

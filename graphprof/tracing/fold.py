@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphprof.tracing.records import Ints, Mask, Records, flagged
+from graphprof.tracing.records import Ints, Mask, Records, flagged, overlapping_runs
 from graphprof.tracing.span import FLUSH, ROOT, SUSPENDED
 
 
@@ -70,13 +70,13 @@ def _sum_by(rows: Ints, amounts: Ints, like: Ints) -> Ints:
 
 
 def _without_flushes(records: Records) -> Records:
-    """A run's clock stands still while a flush works inside it."""
+    """A run's clock stands still while a flush works inside it, unless other threads or tasks carry the run on."""
     is_flush = flagged(records, FLUSH)
     if not is_flush.any():
         return records
     flushes, records = records.compress(is_flush), records.compress(~is_flush)
     flushes = flushes.take(np.argsort(flushes["start"]))
-    for run in set(flushes["run"].tolist()):
+    for run in set(flushes["run"].tolist()) - overlapping_runs(records):
         own, rows = flushes[flushes["run"] == run], records["run"] == run
         ends = np.maximum.accumulate(np.maximum(own["end"], own["start"]))
         starts = np.maximum(own["start"], np.concatenate(([0], ends[:-1])))

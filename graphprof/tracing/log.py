@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Iterable
+from functools import reduce
 from typing import NamedTuple
 
 from graphprof.tracing.aggregates import Aggregates
 from graphprof.tracing.backlog import Backlog, Batch, HeldRun
 from graphprof.tracing.devices import DeviceClock
-from graphprof.tracing.fold import fold
-from graphprof.tracing.records import Records, flagged, records_of
+from graphprof.tracing.fold import Folded
+from graphprof.tracing.records import flagged, records_of
 from graphprof.tracing.span import ROOT, UNTIMED, Span
 
 FLUSH_AFTER_RUN = 2_500  # Spans in the log that make a flush due when a run has ended,
@@ -62,7 +64,7 @@ class Log:
         """The finished runs, and so far the caller's own and those whose root is not running. Also the kept runs."""
         with self._lock:
             before = self._flushed
-            if not (self.spans or before.backlog.open or before.backlog.held):
+            if not (self.spans or before.backlog.open or before.backlog.held or before.backlog.due):
                 return before.aggregates, _in_order(before.backlog)
             batch, _, now_ns = self._next_batch(before, wait=True)
         running = batch.open["run"][batch.open["flags"] & (ROOT | UNTIMED) == ROOT].tolist()
@@ -74,9 +76,9 @@ class Log:
         with self._lock:
             before = self._flushed
             batch, taken, now_ns = self._next_batch(before, wait=True)
-            records = batch.release(now_ns, math.inf, batch.in_flight)
+            parts = batch.release(now_ns, math.inf, batch.in_flight)
             batch.drop(set(batch.open["run"][flagged(batch.open, ROOT)].tolist()) - {own_run})
-            self._commit(before, Aggregates(unfinished=_plus(before.aggregates, records).unfinished), batch, taken)
+            self._commit(before, Aggregates(unfinished=_plus(before.aggregates, parts).unfinished), batch, taken)
 
     def _next_batch(self, flushed: _Flushed, wait: bool) -> tuple[Batch, list[Span], int]:
         """With `wait`, it holds the whole log, and waits for the device to reach every span."""
@@ -99,8 +101,8 @@ class Log:
             del self.spans[: flushed.taken]
 
 
-def _plus(aggregates: Aggregates, records: Records) -> Aggregates:
-    return aggregates.plus(fold(records)) if len(records) else aggregates
+def _plus(aggregates: Aggregates, parts: Iterable[Folded]) -> Aggregates:
+    return reduce(Aggregates.plus, parts, aggregates)
 
 
 def _in_order(backlog: Backlog) -> list[HeldRun]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from graphprof.tracing.span import Span
+from graphprof.tracing.span import NEW_TRACK, ROOT, Span
 
 RECORD = np.dtype([(field, np.int64) for field in ("id", "parent", "run", "path", "start", "end", "flags", "step")])
 Records = NDArray[np.void]
@@ -29,6 +29,11 @@ def joined(chunks: Iterable[bytes]) -> Records:
 def flagged(records: Records, flags: int) -> Mask:
     """Which records have any of the flags."""
     return records["flags"] & flags != 0
+
+
+def overlapping_runs(records: Records) -> set[int]:
+    """Those with calls on more than one thread or task."""
+    return set(records["run"][records["flags"] & (NEW_TRACK | ROOT) == NEW_TRACK].tolist())
 
 
 def group_starts(ordered: Ints) -> Ints:

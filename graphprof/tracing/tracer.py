@@ -118,8 +118,8 @@ class Tracer:
         # A call that was scheduled by an earlier call of the same node follows that one. It is not inside it.
         parent = current
         for span in current.lineage():
-            if span.route.node == site.node:
-                parent = current if span.is_running() else span.parent
+            if span.route.node == site.node and not span.is_running():
+                parent = span.parent
         while site.is_root and not parent.is_running():
             parent = parent.parent
         return parent
