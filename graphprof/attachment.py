@@ -22,7 +22,7 @@ from graphprof.patching.compilers import guarded_classes, hide_from_torchscript
 from graphprof.patching.overhead import recording_costs
 from graphprof.patching.process import lock, raise_recursion_limit
 from graphprof.patching.sections import Section
-from graphprof.patching.wrappers import wrap
+from graphprof.patching.wrappers import keep_from_compiler, wrap
 from graphprof.tracing.devices import DeviceClock
 from graphprof.tracing.objects import Function
 from graphprof.tracing.paths import Site, used_paths
@@ -55,7 +55,6 @@ class Attachment:
         with lock:
             self._undo.callback(threads.follow(self.tracer))
             self._undo.callback(hide_from_torchscript())
-            self._undo.callback(count_replacements())
         self.tracer.after_fork = self._forget_meter
 
     @classmethod
@@ -83,6 +82,7 @@ class Attachment:
             self._update_patches()
 
     def _update_patches(self) -> None:
+        keep_from_compiler()
         guarded = guarded_classes()
         self.catalog.place_stand_ins(self.tracer.id, guarded)
         self.tracer.paths.nodes = len(self.catalog.nodes)
@@ -92,6 +92,8 @@ class Attachment:
     def follow_changes(self) -> None:
         """From now on, look for replaced sub-models and displaced wrappers as each request begins."""
         self.tracer.before_request = self._before_request
+        if not guarded_classes():  # Compiled code may check that torch has no such hook.
+            self._undo.callback(count_replacements())
 
     def add_root(self, model: object, name: str | None, build: Hashable) -> int:
         with self._changing():
@@ -133,11 +135,11 @@ class Attachment:
     def _forget_meter(self) -> None:
         self._meter = None
 
-    def as_root_call(self, root: object, function: Function) -> Function:
-        """For timing a root from outside, as a stopwatch would, while it has no wrapper of its own."""
+    def as_root_call(self, root: object, function: Function, method: str = "from outside") -> Function:
+        """For a call of a root that passes no wrapper of its own."""
         index = self.catalog.index_of(root)
         assert index is not None
-        return wrap(self.tracer, self._entries.site(index, "from outside"), partial(function))
+        return wrap(self.tracer, self._entries.site(index, method), partial(function))
 
     def section(self, name: str) -> Section:
         if not self.tracer.active:

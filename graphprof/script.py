@@ -78,7 +78,7 @@ class _FirstCalls:
         def entry(model: object, /, *args: object, **kwargs: object) -> object:
             if compiling() or not is_new(model):
                 return original(model, *args, **kwargs)
-            return first_call(model, name, args, kwargs)
+            return first_call(model, name, functools.partial(original, model), args, kwargs)
 
         return disguise(entry, original)
 
@@ -90,7 +90,9 @@ class _FirstCalls:
         is_model = not isinstance(model, torch.nn.Module) or bool(model._modules or model._parameters)
         return is_model and attachment.tracer.active
 
-    def _first_call(self, model: object, name: str, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    def _first_call(
+        self, model: object, name: str, method: Function, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         attachment = self._attachment
         label = next((key for key, value in list(self._variables.items()) if value is model), None)
         with lock:
@@ -103,7 +105,8 @@ class _FirstCalls:
                     self._inside_compiled.update({id(module): module for _, module in node.modules()})
         meters = self._meter and has_new_row and not attachment.tracer.timed_run()
         with attachment.metering() if meters else nullcontext():
-            return getattr(model, name)(*args, **kwargs)
+            # Not through the model again, since whatever the script has put over the method is running already.
+            return attachment.as_root_call(model, method, name)(*args, **kwargs)
 
 
 def _build(model: object) -> tuple[object, ...]:

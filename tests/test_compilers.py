@@ -252,5 +252,7 @@ def test_a_transformers_model_compiles_before_or_after_attaching(compiled_first)
     compiled, plain = torch.compile(model, backend="eager"), model(x).logits
     if compiled_first:
         compiled(x)
-    with graphprof.Profiler(model):
+    stance = "fail_on_recompile" if compiled_first else "default"
+    with graphprof.Profiler(model) as profiler, torch.compiler.set_stance(stance):
         assert torch.equal(compiled(x).logits, plain)
+    assert profiler.report().totals.calls == 1

@@ -103,3 +103,15 @@ for twin in (compiled, pickle.loads(pickle.dumps(net)), copy.deepcopy(net), torc
     assert torch.equal(twin(x), expected)
 """
     assert column(run(script), "calls")["compiled"] == 1
+
+
+def test_a_wrapper_of_the_scripts_own_runs_once_in_the_first_call(run):
+    script = """
+model, seen = nn.Linear(4, 4), []
+inner = model.forward
+model.forward = lambda x: seen.append(1) or inner(x)
+for _ in range(3):
+    model(x)
+assert len(seen) == 3
+"""
+    assert column(run(script), "calls") == {"model": 3}

@@ -184,6 +184,16 @@ def test_a_pool_of_interpreters_still_works():
         assert pool.submit(abs, -1).result() == 1
 
 
+def test_streams_that_a_reset_drops_leave_nothing_behind():
+    model = Store()
+    with graphprof.Profiler(model) as profiler:
+        for _ in range(5):
+            next(stream := model.stream())
+            profiler.reset()
+            list(stream)
+        assert (len(profiler._attachment.tracer.log.read(0)[0].unfinished), profiler.report().totals.runs) == (0, 0)
+
+
 def test_a_run_that_was_folded_in_parts_is_still_kept_whole(clock):
     model = Model(clock, leaf=Model(clock, 1))
     with graphprof.Profiler(model, clock=clock) as profiler, profiler.section("job"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphprof.discovery.kept import place_stand_ins
 from graphprof.discovery.kinds import Kind
-from graphprof.discovery.nodes import Build, Entry, Found, in_declared_order
+from graphprof.discovery.nodes import Build, Entry, Found, Link, in_declared_order
 from graphprof.discovery.search import Contents, Search, SubModel, has_method
 from graphprof.patching.standins import KeptMethods
 from graphprof.tracing.objects import Ref, ref, state_of
@@ -130,9 +130,11 @@ class Catalog:
         for index, found in contents.items():
             if (node := self.nodes[index]).model() is not None:
                 now = [self.index_of(sub.model) for sub in found.models] if found else []
-                # With nothing new in their place, missing models may only be in use, or unloaded for a while.
-                gone = {*node.declares, *node.borrows}.difference(now, node.given) if None not in now else set()
-                lent[node] = tuple(sorted(gone)), node.links if None not in now else ()
+                # Unless something has taken its place, a missing model may only be in use, or unloaded for a while.
+                taken = [link for link in node.links if self._is_taken(link, node.model(), None in now)]
+                replaced = {self.index_of(link.target()) for link in taken}
+                gone = {*node.declares, *node.borrows}.difference(now, node.given, replaced)
+                lent[node] = tuple(at for at in sorted(gone) if self.nodes[at].model() is not None), node.links
                 node.declares, node.borrows = (*node.given, *(at for at in now if at is not None)), lent[node][0]
         reached = in_declared_order(self.nodes, self.roots, borrowed=True)
         self._vacate([at for at, node in enumerate(self.nodes) if at not in reached and node.type != "section"])
@@ -145,6 +147,11 @@ class Catalog:
             node.borrows = tuple(at for at in dict.fromkeys(node.borrows + missing) if not self.nodes[at].vacant)
             watched = {tuple(link.steps) for link in node.links}
             node.links = [*node.links, *(link for link in links if link.steps and tuple(link.steps) not in watched)]
+
+    def _is_taken(self, link: Link, holder: object, has_new_models: bool) -> bool:
+        if not link.steps:
+            return has_new_models
+        return (thing := link.newcomer(holder)) is not None and self.index_of(thing) is None
 
     def vacate_dead(self) -> None:
         self._vacate([index for index, node in enumerate(self.nodes) if node.has_died()])

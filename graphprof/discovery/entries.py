@@ -9,9 +9,10 @@ from itertools import count
 
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.nodes import Entry
+from graphprof.patching.compilers import is_forward_checked
 from graphprof.patching.methods import Patch, patch
 from graphprof.patching.wrappers import wrap
-from graphprof.tracing.objects import Function, Ref, state_of
+from graphprof.tracing.objects import Function, Ref
 from graphprof.tracing.paths import Site
 from graphprof.tracing.tracer import Tracer
 
@@ -97,7 +98,7 @@ class PatchedEntries:
         )
         holder, attribute = entry.holder(), entry.attribute
         is_guarded = id(type(holder)) in guarded
-        if is_guarded and attribute == "forward" and attribute in state_of(holder) and hasattr(holder, "_call_impl"):
+        if is_guarded and attribute == "forward" and is_forward_checked(holder):
             attribute = "_call_impl"
         is_needless = partial(tracer.is_inside, site) if entry.is_relay else None
         return patch(holder, attribute, wrapping, on_class=self._on_class or is_guarded, is_needless=is_needless)

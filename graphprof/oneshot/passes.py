@@ -169,8 +169,8 @@ def _scaled(durations: Durations, factor: float, skew: float) -> Durations:
         samples=durations.samples,
         sum_ns=sum_ns,
         squares=round(spread) + sum_ns**2 // durations.samples,
-        min_ns=round(durations.min_ns * GROWTH**shift),
-        max_ns=round(durations.max_ns * GROWTH**shift),
+        min_ns=min(round(durations.min_ns * GROWTH**shift), sum_ns // durations.samples),
+        max_ns=max(round(durations.max_ns * GROWTH**shift), -(-sum_ns // durations.samples)),
         buckets=tuple(counts),
         counts=tuple(counts.values()),
     )

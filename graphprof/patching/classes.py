@@ -8,7 +8,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from graphprof.patching.compilers import is_being_compiled, traceable_binding
+from graphprof.patching.compilers import has_checked_parts, is_being_compiled, never_compile, traceable_binding
 from graphprof.patching.process import MISSING, restore
 from graphprof.patching.stack import Stack
 from graphprof.tracing.objects import Function, is_mutable_class, ref
@@ -20,6 +20,7 @@ class _Descriptor:
 
     def __init__(self, cls: type, name: str) -> None:
         self.cls, self.name, self.compiling = cls, name, compiling_test()
+        never_compile(_Descriptor.__get__.__code__, nor_its_callees=True)
         self.traceable_binding = traceable_binding()
         self.original: Any = vars(cls).get(name, MISSING)
         self.stacks: dict[int, ClassStack] = {}  # By the id of the instance.
@@ -98,8 +99,6 @@ def class_stack(holder: object, name: str, method: Function) -> ClassStack:
         raise TypeError(f"cannot patch {cls.__name__}.{name}, a built-in: call it inside profiler.section(name)")
     descriptor: Any = vars(cls).get(name)
     if not issubclass(type(descriptor), _Descriptor):
-        # Dynamo's checks read a closure or a default from a real function only. There it breaks its graph instead.
-        is_call = name == "__call__" and type(descriptor) is FunctionType
-        is_call = is_call and not (descriptor.__closure__ or descriptor.__defaults__ or descriptor.__kwdefaults__)
+        is_call = name == "__call__" and type(descriptor) is FunctionType and not has_checked_parts(descriptor)
         descriptor = (_CallDescriptor if is_call else _Descriptor)(cls, name)
     return descriptor.stacks.get(id(holder)) or ClassStack(descriptor, holder, method)

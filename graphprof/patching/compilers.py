@@ -7,11 +7,11 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import CodeType, MethodType
 
 from graphprof.patching.disguise import unwrapped
 from graphprof.patching.process import Shared, Undo, patch_everywhere, when_imported
-from graphprof.tracing.objects import Function
+from graphprof.tracing.objects import Function, is_module_class, state_of
 from graphprof.tracing.torchstate import loaded_torch
 
 _TYPE_GUARD = re.compile(r"___check_type_id\(.*?, (\d+)\)")
@@ -47,6 +47,25 @@ def guarded_classes() -> set[int]:
             _guarded[guards] = set(map(int, _TYPE_GUARD.findall(str(guards))))
         classes |= _guarded[guards]
     return classes
+
+
+def has_checked_parts(function: object) -> bool:
+    """Dynamo's checks read a closure or default arguments, and only from a real function."""
+    return any(getattr(function, part, None) for part in ("__closure__", "__defaults__", "__kwdefaults__"))
+
+
+def is_forward_checked(module: object) -> bool:
+    """Whether code that was compiled with this torch module would notice any patch on its `forward`."""
+    cls = type(module)
+    return is_module_class(cls) and ("forward" in state_of(module) or has_checked_parts(getattr(cls, "forward", None)))
+
+
+def never_compile(code: CodeType, *, nor_its_callees: bool) -> None:
+    """Keep dynamo from compiling a function as a frame of its own. It still traces through it from a caller's."""
+    if torch := loaded_torch():
+        frames = torch._C._dynamo.eval_frame
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if nor_its_callees else default))
 
 
 def _make_stub(original: Function) -> Function:

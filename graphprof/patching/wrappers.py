@@ -11,6 +11,7 @@ from threading import get_ident
 from types import FunctionType
 from typing import Any
 
+from graphprof.patching.compilers import never_compile
 from graphprof.patching.disguise import disguise
 from graphprof.patching.streams import LAZY, Stream, async_generator_of, continued, drive, failure
 from graphprof.tracing.log import FLUSH_INSIDE_RUN
@@ -27,6 +28,15 @@ def wrap(tracer: Tracer, site: Site, function: Function, owner: Ref | None = Non
     else:
         kind = inspect.CO_COROUTINE if inspect.iscoroutinefunction(function) else 0
     return disguise(_WRAPPERS[kind](tracer, site, function, owner), function, tracer.id)
+
+
+def keep_from_compiler() -> None:
+    """Where compiled code falls back to Python, a wrapper runs as usual, and the function inside it is compiled."""
+    for code in _plain.__code__.co_consts:
+        if inspect.iscode(code):
+            never_compile(code, nor_its_callees=False)
+    for function in (Tracer.start, Tracer.after_end, Tracer.finish, continued, failure):
+        never_compile(function.__code__, nor_its_callees=True)
 
 
 def _plain(tracer: Tracer, site: Site, function: Function, owner: Ref | None) -> Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from graphprof.core.durations import Durations
 from graphprof.core.recording import Timing
 from graphprof.tracing.fold import Folded
 from graphprof.tracing.histogram import Histogram
-from graphprof.tracing.records import Ints, Records, flagged, group_starts
+from graphprof.tracing.records import Ints, Records, flagged, group_starts, is_among
 from graphprof.tracing.span import ASYNC, CUT, FAILED, FIRST_ITEM, NEW_TRACK, RESUMED, ROOT, SUSPENDED
 
 
@@ -33,7 +34,8 @@ _SUMS = np.dtype(
     ]
 )
 # The steps and pieces of one call so far. `expected` is how many steps it has, once the last has been seen.
-_PARTS = np.dtype([(field, np.int64) for field in ("id", "order", "path", "ns", "steps", "expected", "first_item")])
+_PART_FIELDS = ("id", "run", "order", "path", "ns", "steps", "expected", "first_item")
+_PARTS = np.dtype([(field, np.int64) for field in _PART_FIELDS])
 
 
 def _kind(flags: int) -> int:
@@ -79,6 +81,10 @@ class Aggregates(NamedTuple):
         np.maximum.at(sums["max_ns"], path, duration)
         return Aggregates(sums, self.histogram.plus(path, duration), unfinished)
 
+    def emptied(self, dropped_runs: Iterable[int]) -> Aggregates:
+        """With nothing but the calls that will still be finished."""
+        return Aggregates(unfinished=self.unfinished.compress(~is_among(self.unfinished["run"], dropped_runs)))
+
     def timings(self, costs: Costs) -> dict[int, Timing]:
         """For each path that has any."""
         if not len(self.sums):
@@ -100,7 +106,7 @@ def _join(unfinished: Records, records: Records, ns: Ints, sums: Records) -> tup
     """Add up each call's steps and pieces. Gives the calls that are complete, and those that are not."""
     new = np.zeros(len(records), _PARTS)
     new["id"], new["order"], new["path"], new["ns"] = records["id"], records["step"], records["path"], ns
-    new["steps"], new["first_item"] = ~flagged(records, CUT), flagged(records, FIRST_ITEM)
+    new["run"], new["steps"], new["first_item"] = records["run"], ~flagged(records, CUT), flagged(records, FIRST_ITEM)
     new["expected"] = (records["step"] + 1) * ~flagged(records, SUSPENDED | CUT)
     parts = np.frombuffer(unfinished.tobytes() + new.tobytes(), _PARTS)
     parts = parts.take(np.lexsort((parts["order"], parts["id"])))

@@ -77,8 +77,9 @@ class Log:
             before = self._flushed
             batch, taken, now_ns = self._next_batch(before, wait=True)
             parts = batch.release(now_ns, math.inf, batch.in_flight)
-            batch.drop(set(batch.open["run"][flagged(batch.open, ROOT)].tolist()) - {own_run})
-            self._commit(before, Aggregates(unfinished=_plus(before.aggregates, parts).unfinished), batch, taken)
+            dropped = set(batch.open["run"][flagged(batch.open, ROOT)].tolist()) - {own_run}
+            batch.drop(dropped)
+            self._commit(before, _plus(before.aggregates, parts).emptied(dropped), batch, taken)
 
     def _next_batch(self, flushed: _Flushed, wait: bool) -> tuple[Batch, list[Span], int]:
         """With `wait`, it holds the whole log, and waits for the device to reach every span."""

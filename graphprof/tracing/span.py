@@ -40,6 +40,7 @@ class Track(Struct, frozen=True, gc=False):
     queued_ns: int = 0
 
 
+# No thread matches it, so a call under a span that has it, as roots and metered calls are, always asks the tracer.
 NO_TRACK = Track("", -1, -1)
 
 
