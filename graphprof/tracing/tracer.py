@@ -32,7 +32,6 @@ from graphprof.tracing.span import (
 from graphprof.tracing.torchstate import is_no_real_call, loaded_torch
 from graphprof.tracing.tracks import current_track
 
-_MORE_AT_END = ROOT | RESUMED | UNTIMED
 next_id = count(1).__next__
 _tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
 _listening: list[Tracer] = []  # An entry for each open block with a listener.
@@ -165,7 +164,8 @@ class Tracer:
             clock = self.clock
             span.end = clock()
         self.restore(span, token)
-        if span.flags & _MORE_AT_END or len(self.log.spans) > FLUSH_INSIDE_RUN:
+        is_last_step = span.flags & (RESUMED | SUSPENDED) == RESUMED
+        if is_last_step or span.flags & (ROOT | UNTIMED) or len(self.log.spans) > FLUSH_INSIDE_RUN:
             self.after_end(span, result)
 
     def restore(self, span: Span, token: Token[Span] | None) -> None:
