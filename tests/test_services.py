@@ -178,10 +178,16 @@ def test_a_child_that_is_forked_while_a_thread_patches_can_use_its_profiler():
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="pools of interpreters came with Python 3.14")
 def test_a_pool_of_interpreters_still_works():
-    from concurrent.futures import InterpreterPoolExecutor
-
-    with graphprof.Profiler(Store()), InterpreterPoolExecutor(1) as pool:
-        assert pool.submit(abs, -1).result() == 1
+    """In a process of its own: torch cannot run a backward pass once there has been a second interpreter."""
+    script = """
+import graphprof
+from concurrent.futures import InterpreterPoolExecutor
+class Model:
+    def predict(self): pass
+with graphprof.Profiler(Model()), InterpreterPoolExecutor(1) as pool:
+    assert pool.submit(abs, -1).result() == 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_streams_that_a_reset_drops_leave_nothing_behind():
