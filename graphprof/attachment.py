@@ -48,7 +48,7 @@ class Attachment:
         self._sections = SectionNames(self.catalog)
         self._entries = PatchedEntries(self.tracer, self.catalog, on_class)
         self._unpatched: Collection[int] = ()
-        self._find_changes: Callable[[], list[int]] | None = None
+        self._find_changes: Callable[[], list[int]] = list
         self._meter: Meter | None = None
         self._final: Recording | None = None
         self._undo = ExitStack()
@@ -87,10 +87,12 @@ class Attachment:
         self.catalog.place_stand_ins(self.tracer.id, guarded)
         self.tracer.paths.nodes = len(self.catalog.nodes)
         self._entries.update(self._unpatched, guarded)
-        self._find_changes = None
+        if self.tracer.before_request:
+            self._find_changes = change_finder(self.catalog, self._entries.patches())
 
     def follow_changes(self) -> None:
         """From now on, look for replaced sub-models and displaced wrappers as each request begins."""
+        self._find_changes = change_finder(self.catalog, self._entries.patches())
         self.tracer.before_request = self._before_request
         if not guarded_classes():  # Compiled code may check that torch has no such hook.
             self._undo.callback(count_replacements())
@@ -124,10 +126,7 @@ class Attachment:
                 self._meter.expect_weights(new)
 
     def _before_request(self) -> None:
-        if (find_changes := self._find_changes) is None:
-            with lock:
-                find_changes = self._find_changes = change_finder(self.catalog, self._entries.patches())
-        if changed := find_changes():
+        if changed := self._find_changes():
             # The request must go on, even if another thread is changing the model or a new part cannot be patched.
             with suppress(RuntimeError, TypeError, ValueError):
                 self.catch_up(set(changed))
@@ -189,7 +188,7 @@ class Attachment:
             self.catalog.remove_stand_ins()
             self._undo.close()
             self.catalog.forget_models()
-            self._find_changes = None
+            self._find_changes = list
             self._find_gpus.reset()
             self._options = replace(self._options, optimizer=None)
 

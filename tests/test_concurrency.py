@@ -14,6 +14,7 @@ import pytest
 from helpers import Model, Sleeper, column, run_in_fake_time
 
 import graphprof
+from graphprof.patching import process
 
 
 def edges(report):
@@ -310,6 +311,8 @@ def test_an_interrupt_may_land_while_paths_are_new(serve_until_interrupted):
             profiler.reset()
             model.predict()
         assert profiler.summary()["Num call"] == [1] * 41
+    with ThreadPoolExecutor(1) as pool:  # No interrupt has left the lock that all profilers share with this thread.
+        assert pool.submit(lambda: process.lock.acquire(blocking=False) and not process.lock.release()).result()
 
 
 @pytest.mark.parametrize("layers", [False, True])
