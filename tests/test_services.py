@@ -60,6 +60,8 @@ def test_traffic_leaves_the_collector_nothing_to_do(kind):
             settings.add(gc.get_threshold())
 
     async def tracked_objects_added():
+        # A larger pool starts more threads when the machine is busy, and their objects would be counted.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         await serve(10)
         gc.collect()
         before = len(gc.get_objects())
