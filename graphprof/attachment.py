@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from graphprof.core.recording import NO_PARENT, Recording, Run, Timing
+from graphprof.core.recording import NO_PARENT, Gap, Recording, Run, Timing
 from graphprof.discovery import roots
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.changes import change_finder, count_replacements
@@ -50,6 +50,7 @@ class Attachment:
         self._unpatched: Collection[int] = ()
         self._find_changes: Callable[[], list[int]] = list
         self._meter: Meter | None = None
+        self.gaps: set[Gap] = set()
         self._final: Recording | None = None
         self._undo = ExitStack()
         with lock:
@@ -177,6 +178,7 @@ class Attachment:
         self.tracer.log.reset(self.tracer.timed_run())
         with lock:
             self._sections.reset()
+        self.gaps.clear()
         if self._meter:
             self._meter.reset()
 
@@ -241,5 +243,6 @@ class Attachment:
             timeline=timeline,
             runs=sum(path.timing.calls for path in root_paths),
             metered_runs=sum(path.metering.calls for path in root_paths),
+            gaps=tuple(sorted(self.gaps)),
         )
         return meter.completed(recording) if meter else recording

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from graphprof.core.durations import Durations
 from graphprof.core.record import BigInt, Finite, Int, Record
 
 NO_PARENT = -1
+Figures = Literal["time", "parameters", "compute", "memory"]
 
 
 class Node(Record, frozen=True, order=True):
@@ -19,6 +22,7 @@ class Node(Record, frozen=True, order=True):
     mode: str = ""
     opaque: bool = False  # It computes outside torch, where the meters cannot see.
     replaced: bool = False  # Its model was replaced while attached, so its weights are no longer counted.
+    method: str = ""  # At a root of `summary` or `profile`: the method that was called.
 
 
 class Weight(Record, frozen=True):
@@ -32,6 +36,7 @@ class Weight(Record, frozen=True):
     bytes: Int
     pruned: Int = 0
     used: bool = True
+    idle: Int = 0  # The elements that one token does not use, as in the other experts of a mixture.
 
 
 class Timing(Record, frozen=True):
@@ -130,6 +135,16 @@ class Run(Record, frozen=True, order=True):
         return sum(self.end_ns[span] - self.start_ns[span] for span in self.roots)
 
 
+class Gap(Record, frozen=True, order=True):
+    """Something that a report has missed. It affects the node's figures, and those of all that called it."""
+
+    kind: str
+    node: str  # The node's name, or "" where it is the whole report's.
+    text: str  # One sentence: what is missing, and how to get it.
+    lower_bounds: tuple[Figures, ...] = ()  # The figures that are only part of the truth.
+    estimates: tuple[Figures, ...] = ()  # Those that may be too high or too low.
+
+
 class Recording(Record, frozen=True):
     nodes: tuple[Node, ...]
     roots: tuple[Int, ...]
@@ -146,3 +161,4 @@ class Recording(Record, frozen=True):
     allocator_peak_bytes: Int | None = None
     configuration: tuple[tuple[str, str], ...] = ()
     rank_ns: tuple[tuple[Int, ...], ...] = ()  # For each rank, each node's total time.
+    gaps: tuple[Gap, ...] = ()  # Those noticed while recording. Others follow from the figures.

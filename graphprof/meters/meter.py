@@ -12,8 +12,8 @@ from torch import Tensor
 from graphprof.core.merge import add_meterings
 from graphprof.core.recording import Metering, Recording, Weight
 from graphprof.discovery.nodes import Found
+from graphprof.meters.allocator import AllocatorPeak
 from graphprof.meters.dispatch import unwatched
-from graphprof.meters.memory import AllocatorPeak
 from graphprof.meters.tally import MeteredRun
 from graphprof.meters.weights import census, weight_ids
 from graphprof.tracing.paths import PathTable

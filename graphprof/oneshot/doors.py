@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from graphprof.attachment import Attachment
 from graphprof.core.errors import check_choice
 from graphprof.discovery.adapters import names_of
-from graphprof.discovery.describe import first_weights
-from graphprof.discovery.nodes import Found
-from graphprof.oneshot.inputs import Copier, guess_shape, make_up
+from graphprof.oneshot.guess import guess_shape, make_up
+from graphprof.oneshot.inputs import Copier
 from graphprof.oneshot.latency import Schedule, time_runs
+from graphprof.oneshot.placement import device_waiter, input_device
 from graphprof.oneshot.state import preserved
 from graphprof.oneshot.subject import Runner, lengths_in, modules_in, needs_arguments, subject_of
 from graphprof.options import checked_options
@@ -86,15 +86,6 @@ def _explaining(made_up: str) -> Iterator[None]:
         raise ValueError(f"the model failed on the made-up input {made_up} ({cause}). {remedy}") from error
 
 
-def _input_device(root: object, nodes: list[Found]) -> torch.device | None:
-    if isinstance(root, torch.nn.Module):
-        if "_hf_hook" in vars(root):
-            return None  # accelerate places the inputs, and its offloaded weights read as "meta".
-        if (first := next(root.parameters(), None)) is not None:
-            return first.device
-    return next((weight.device for weight in first_weights(nodes)), None)
-
-
 def _measure(
     model: object,
     args: object,
@@ -144,18 +135,16 @@ def _measure(
             if input_shape is not None:
                 positional, named = make_up(root, modules, input_shape, dtype)
                 made_up, arguments = (describe_arguments(positional, named), (positional, {**arguments[1], **named}))
-            weights = first_weights(nodes) if torch.cuda.is_available() else []
+            wait_for_devices = device_waiter(nodes)
             copy = Copier(
-                _input_device(root, nodes), [node.model() for node in nodes], lengths_in(root, entry, arguments)
+                input_device(root, nodes), [node.model() for node in nodes], lengths_in(root, entry, arguments)
             )
 
             def run(from_outside: bool) -> None:
                 for holder, name in subject.calls:
                     target = holder if name == "__call__" else getattr(holder, name)
                     runner(attachment.as_root_call(holder, target) if from_outside else target, *copy(arguments))
-                if torch.cuda.is_initialized():
-                    for gpu in {weight.device for weight in weights if weight.is_cuda} or [None]:
-                        torch.cuda.synchronize(gpu)
+                wait_for_devices()
 
             with _explaining(made_up):
                 timings, timeline = time_runs(attachment, run, schedule) if schedule else ({}, ())

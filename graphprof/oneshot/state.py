@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from graphprof.meters.memory import PLAIN
+from graphprof.oneshot.placement import forked_random_state
 
 
 def _set_training(module: nn.Module, training: bool) -> None:
@@ -84,10 +85,9 @@ def _differing(before: list[dict[str, Any]], after: list[Any]) -> Iterator[int]:
 def preserved(modules: Sequence[nn.Module], training: bool | None) -> Iterator[None]:
     """Set the training flags, then put them back, with the modules' tensors and the random streams."""
     snapshot = _Snapshot(modules)
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(gpus):
+        with forked_random_state():
             for module, flag in zip(modules, snapshot.flags, strict=True):
                 if flag is not training and None not in (flag, training):
                     _set_training(module, bool(training))
