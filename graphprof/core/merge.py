@@ -154,6 +154,7 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         optimizer_bytes=_largest(recording.optimizer_bytes for recording in recordings),
         allocator_peak_bytes=_largest(recording.allocator_peak_bytes for recording in recordings),
         configuration=tuple((key, " / ".join(sorted(values))) for key, values in settings.items()),
+        gaps=tuple(sorted({gap for recording in recordings for gap in recording.gaps})),
     )
 
 

@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from graphprof.core.analysis import Analysis
+from graphprof.core.audit import audit, unknown_ops
 from graphprof.core.graph import declaration_counts
 from graphprof.core.metrics import read_all
-from graphprof.core.recording import Recording
+from graphprof.core.recording import Gap, Recording
 
 _NOISY_SPREAD = 0.1  # IQR over median
 
@@ -27,6 +28,8 @@ class Totals(Mapping[str, Any]):
     device_s: dict[str, float]
     flops_per_mac: int
     unknown_ops: dict[str, int]
+    gaps: tuple[Gap, ...]
+    lower_bound: bool
     per_path_params: int | None
     tied: tuple[tuple[str, ...], ...]
     unused: tuple[str, ...]
@@ -78,6 +81,7 @@ def _totals(analysis: Analysis) -> Totals:
     repeated = sum(weight.elements * (uses - 1) for weight, uses in tied)
     unused = [weight for weight in parameters if not weight.used]
     median, spread = whole.durations.percentile(50), whole.durations.iqr_ns
+    gaps = audit(analysis)
     return Totals(
         {
             **read_all(whole),
@@ -86,7 +90,9 @@ def _totals(analysis: Analysis) -> Totals:
             "noisy": None if spread is None or median is None else spread > _NOISY_SPREAD * median,
             "device_s": _seconds_by_device(analysis),
             "flops_per_mac": recording.flops_per_mac,
-            "unknown_ops": _unknown_ops(analysis),
+            "unknown_ops": unknown_ops(analysis),
+            "gaps": gaps,
+            "lower_bound": any({"parameters", "compute"}.intersection(gap.lower_bounds) for gap in gaps),
             "per_path_params": whole.size("params") + repeated if analysis.weighed else None,
             "tied": tuple(weight.names for weight, _ in tied),
             "unused": tuple(weight.names[0] for weight in unused),
@@ -95,19 +101,6 @@ def _totals(analysis: Analysis) -> Totals:
             "allocator_peak_bytes": recording.allocator_peak_bytes,
         }
     )
-
-
-def _unknown_ops(analysis: Analysis) -> dict[str, int]:
-    recording = analysis.recording
-    counts = Counter(f"{name} (outside any call)" for name in recording.outside_ops)
-    for path in recording.paths:
-        node = recording.nodes[path.node]
-        if node.opaque and path.metering.calls and not node.declares:
-            counts[f"{node.type} (outside torch)"] += path.metering.calls
-        for op in path.metering.ops:
-            if not op.known:
-                counts[op.name] += op.calls
-    return dict(sorted(counts.items()))
 
 
 def _seconds_by_device(analysis: Analysis) -> dict[str, float]:

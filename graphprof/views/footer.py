@@ -71,7 +71,7 @@ def _latency(analysis: Analysis, totals: Totals) -> Iterator[str]:
 
 def overview(results: Results) -> list[str]:
     analysis, totals = results.analysis, results.totals
-    lines = []
+    lines = [gap.text for gap in analysis.recording.gaps]
     if totals.input_shape:
         lines.append(f"Input: {totals.input_shape}{' (made up)' if analysis.recording.made_up_input else ''}")
     if totals.params is not None:
