@@ -59,7 +59,7 @@ class Kind:
         self.may_be_model = (self.is_module or adapter is not None or cls is SimpleNamespace) or (
             is_mutable_class(cls) and not foreign and not issubclass(cls, _NEVER_MODELS)
         )
-        self.entry_names = (*ENTRIES, *self.adapter.entries)
+        self.entry_names = tuple(dict.fromkeys((*ENTRIES, *self.adapter.entries)))
         members: dict[str, object] = {}
         self.slots: dict[str, MemberDescriptorType] = {}
         wanted = {*self.entry_names, "configuration_key", "model_dependencies", "__slots__"}

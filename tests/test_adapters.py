@@ -1,0 +1,90 @@
+"""The public adapter interface, on classes of no library."""
+
+import subprocess
+import sys
+
+import pytest
+from helpers import Model, column
+
+import graphprof
+
+
+def test_a_subclass_adds_to_the_adapter_of_its_base(clock):
+    class Base:
+        def run(self):
+            self.load()
+
+        def load(self):
+            clock.spend(1)
+
+    class Derived(Base):
+        def ask(self):
+            self.load()
+            self.check()
+
+        def check(self):
+            clock.spend(4)
+
+    graphprof.register_adapter(Derived, entries=["ask"], stages=["check"])
+    graphprof.register_adapter(Base, entries=["run"], stages=["load"], opaque=True)
+    model = Derived()
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model.run()
+        model.ask()
+    report = profiler.report()
+    assert (report.totals.runs, column(report, "net_s")) == (2, {"Derived": 0, "load": 2, "check": 4})
+    assert graphprof.summary(model, method="run").totals.macs is None
+
+
+def test_profile_calls_the_default_method():
+    class Engine:
+        def transform(self, text):
+            raise AssertionError
+
+        def answer(self, text):
+            seen.append(text)
+
+    seen = []
+    graphprof.register_adapter(Engine, default_method="answer")
+    graphprof.summary(Engine(), "why")
+    assert seen == ["why"]
+
+
+def test_an_object_that_wraps_a_model_shares_its_row(clock):
+    class Retry:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def predict(self, item):
+            clock.spend(1)
+            self.inner.predict()
+
+    graphprof.register_adapter(Retry, wraps="inner")
+    root = Model(clock, ranker=Retry(Model(clock, 2)))
+    with graphprof.Profiler(root, clock=clock) as profiler:
+        root.predict()
+    assert column(profiler.report(), "net_s") == {"Model": 0, "ranker": 3}
+
+
+@pytest.mark.parametrize("option", ["entries", "children", "default_method", "inner_entry", "wraps"])
+def test_a_wrong_option_is_named(option):
+    with pytest.raises(TypeError, match=option):
+        graphprof.register_adapter(Model, **{option: [3]})
+
+
+def test_an_integration_loads_with_its_first_object_and_yields_to_the_user():
+    pytest.importorskip("sklearn")
+    program = """if True:
+        import sys, graphprof
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+        loaded = lambda: [name for name in sys.modules if name.startswith("graphprof.integrations.")]
+        graphprof.register_adapter("sklearn.BaseEstimator", children=lambda estimator: ())
+        assert loaded() == []
+        model = make_pipeline(StandardScaler()).fit([[0.0], [1.0]])
+        with graphprof.Profiler(model) as profiler:
+            model.inverse_transform([[1.0]])
+        assert loaded() == ["graphprof.integrations.sklearn"]
+        assert (profiler.report().nodes, profiler.report().totals.runs) == (["Pipeline"], 1)
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
