@@ -9,6 +9,15 @@ from hypothesis import settings
 
 from graphprof.patching.compilers import guarded_classes
 
+# Before any test imports the frameworks, here or in a subprocess.
+os.environ.update(
+    HAYSTACK_TELEMETRY_ENABLED="False",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    LANGSMITH_TRACING="false",
+    ORT_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
