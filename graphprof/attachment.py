@@ -170,6 +170,12 @@ class Attachment:
                 self._weigh_if_metering()
                 meter.open_blocks -= 1
 
+    @property
+    def meter(self) -> Meter:
+        """There is one once `metering` has been entered."""
+        assert self._meter is not None
+        return self._meter
+
     def _weigh_if_metering(self) -> None:
         if self._meter and self._meter.open_blocks and self.tracer.active:
             self._meter.weigh()

@@ -43,7 +43,7 @@ class Op:
 
     __slots__ = (
         "_composite", "_func", "_own_kernels", "_restored", "_run",
-        "allocates", "is_attention", "is_free", "is_view", "name", "operands", "rule",
+        "allocates", "is_attention", "is_free", "is_view", "name", "operands", "rule", "writes",
     )  # fmt: skip
     name: str
     is_view: bool
@@ -52,6 +52,7 @@ class Op:
     is_free: bool
     operands: int | None  # How many of the first arguments may hold tensors that it uses.
     rule: rules.Rule | None
+    writes: list[tuple[int, str]]  # The position and name of each argument that it may change.
 
     def __init__(self, func: Any) -> None:
         self._func = func
@@ -61,7 +62,7 @@ class Op:
         self._restored: Any = None
         if isinstance(func, torch._ops.HigherOrderOperator):
             self.name, self.is_view, self.allocates = f"higher_order.{func.name()}", False, True
-            self.operands = None
+            self.operands, self.writes = None, []
         else:
             self.name = rules.short_name(func._schema.name)
             # torch.tensor() builds its result out of sight and announces it through lift_fresh.
@@ -69,6 +70,12 @@ class Op:
             self.is_view = not fresh and (func.is_view or rules.only_looks(self.name))
             places = [at + 1 for at, arg in enumerate(func._schema.arguments) if "Tensor" in str(arg.type)]
             self.operands = 1 if self.is_view else max(places, default=0)
+            self.writes = [
+                (at, arg.name)
+                for at, arg in enumerate(func._schema.arguments)
+                # The schemas of batch norm do not admit that it updates its statistics.
+                if (arg.alias_info and arg.alias_info.is_write) or arg.name in ("running_mean", "running_var")
+            ]
             aliases = any(result.alias_info for result in func._schema.returns)
             self.allocates = fresh or not (self.is_view or aliases or not func._schema.returns)
             self._read_kernels()
@@ -100,6 +107,7 @@ class Op:
 
 OnOp = Callable[[Op, tuple[object, ...], dict[str, object], object], None]
 _OPS: dict[int, Op] = {}  # By id, as an overload hashes in Python. The Op keeps its overload alive.
+before_write: list[Callable[[Any], None]] = []  # Each is given every argument that a watched op is about to change.
 
 
 def _refresh_rules() -> None:
@@ -141,6 +149,9 @@ class _Watcher(TorchDispatchMode):
                 return func(*args, **kwargs)  # torch is inferring shapes; nothing is computed.
             if any(hasattr(kind, "__tensor_flatten__") for kind in types):
                 return NotImplemented  # The wrapper unpacks itself, and its real ops come back here.
+        for at, name in op.writes:
+            for listener in before_write:
+                listener(args[at] if at < len(args) else kwargs.get(name))
         if op._restored is not None:
             excluded = self._excluded_keys(op)
             if op._composite and op._decomposes(args):

@@ -77,6 +77,12 @@ class _Stacks(list[InstanceStack]):
         return state
 
 
+def unpatched(state: dict[str, Any]) -> dict[str, Any]:
+    """An instance's attributes as they would be without patches. It may be the given dict itself."""
+    stacks = state.get("__getstate__")
+    return stacks.strip(state.copy()) if type(stacks) is _Stacks else state
+
+
 def instance_stack(holder: Any, name: str, method: Function) -> InstanceStack:
     state = holder.__dict__
     if type(stacks := state.get("__getstate__")) is not _Stacks:
