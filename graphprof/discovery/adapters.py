@@ -8,6 +8,8 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any, NamedTuple
 
+from graphprof.discovery.costs import Ops, Weights
+
 ENTRIES = (
     *("__call__", "predict", "forward", "generate", "encode", "transform", "embed", "rerank", "infer", "invoke"),
     *("ainvoke", "stream", "decode", "predict_batch", "predict_gen", "predict_proba", "predict_log_proba"),
@@ -28,6 +30,10 @@ class Adapter(NamedTuple):
     default_method: str | None = None
     inner_entry: str | None = None
     wraps: str | None = None
+    weights: Weights | None = None
+    ops: Ops | None = None
+    default_call: Callable[..., object] | None = None
+    patch: Callable[[], Callable[[], None]] | None = None
 
     @property
     def main(self) -> str | None:
@@ -110,6 +116,10 @@ def register_adapter(
     default_method: str | None = None,
     inner_entry: str | None = None,
     wraps: str | None = None,
+    weights: Weights | None = None,
+    ops: Ops | None = None,
+    default_call: Callable[..., object] | None = None,
+    patch: Callable[[], Callable[[], None]] | None = None,
 ) -> None:
     """Teach later profilers about a class and its subclasses.
 
@@ -123,6 +133,11 @@ def register_adapter(
     default_method: the entry that `summary` and `profile` call.
     inner_entry: an entry that the others call and finish with before they return. It is then cheaper to record.
     wraps: the attribute holding the model that this object only stands in for. The two share one row.
+    weights: gives a `WeightInfo` for each weight that the model keeps outside torch.
+    ops: takes a metered `Call`, and gives an `OpInfo` for each op that it ran outside torch.
+    default_call: called as `default_call(model, *args, **kwargs)` where `summary` and `profile` would call the
+        default method, so that a plain input can be put in the form that the library wants.
+    patch: changes the library for a profiler that has met the class, and gives the function that detaching calls.
     """
     if not isinstance(cls, type) and not (isinstance(cls, str) and "." in cls):
         raise TypeError(f"cls must be a class or a name like 'package.ClassName', not {cls!r}")
@@ -135,6 +150,10 @@ def register_adapter(
         default_method=default_method,
         inner_entry=inner_entry,
         wraps=_name("wraps", wraps),
+        weights=_function("weights", weights, "a model to WeightInfo records"),
+        ops=_function("ops", ops, "a Call to OpInfo records"),
+        default_call=_function("default_call", default_call, "a model and its input to the result"),
+        patch=_function("patch", patch, "no argument to a function that undoes the patch"),
     )
     key = cls if isinstance(cls, type) else (cls.partition(".")[0], cls.rpartition(".")[2])
     _adapters[key] = _extended(_adapters.get(key, Adapter()), adapter)

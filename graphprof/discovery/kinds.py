@@ -78,6 +78,8 @@ class Kind:
         # transformers keeps some functions as modules of `kernels`, whose `forward` loops if it is not the class's own.
         if names & _PACKED_WEIGHTS or (self.is_module and _is_kernel_function(cls)):
             self.entries = []
+        elif not (is_mutable_class(cls) or cls.__dictoffset__):  # A Cython type takes no patch; see `wraps`.
+            self.entries = []
         elif self.is_compiled:
             self.entries = ["__call__"] if "ScriptModule" in names else ["__call__", "forward"]
         self.is_layer = self.is_module and not (adapter or self.is_collection or self.class_state)
