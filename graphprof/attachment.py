@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,12 +17,15 @@ from graphprof.discovery.changes import change_finder, count_replacements
 from graphprof.discovery.describe import GpuFinder, configuration, describe_nodes
 from graphprof.discovery.entries import PatchedEntries
 from graphprof.discovery.section_names import SectionNames
+from graphprof.discovery.watch import Watch
 from graphprof.options import Options
 from graphprof.patching import threads
 from graphprof.patching.compilers import guarded_classes, hide_from_torchscript
+from graphprof.patching.modulecalls import when_weights_are_made
 from graphprof.patching.overhead import recording_costs
 from graphprof.patching.process import lock, raise_recursion_limit
 from graphprof.patching.sections import Section
+from graphprof.patching.underway import record_underway
 from graphprof.patching.wrappers import keep_from_compiler, wrap
 from graphprof.tracing.devices import DeviceClock
 from graphprof.tracing.objects import Function
@@ -47,6 +51,9 @@ class Attachment:
         self.tracer = Tracer(clocks, shapes=options.shapes, keep_runs=options.keep_runs)
         self._sections = SectionNames(self.catalog)
         self._entries = PatchedEntries(self.tracer, self.catalog, on_class)
+        self.watch = Watch(self.tracer, self.catalog, self.catch_up, self._found_running)
+        self.on_found: Callable[[Any], None] | None = None  # Is given each torch model that the watch finds.
+        self._is_live = False
         self._unpatched: Collection[int] = ()
         self._find_changes: Callable[[], list[int]] = list
         self._meter: Meter | None = None
@@ -98,6 +105,22 @@ class Attachment:
         if not guarded_classes():  # Compiled code may check that torch has no such hook.
             self._undo.callback(count_replacements())
 
+    def watch_first_runs(self) -> None:
+        """Also those after a reset, and after any model has been built."""
+        self._is_live = True
+        self.watch.restart()
+        if not guarded_classes():
+            self._undo.callback(when_weights_are_made(self.watch.restart))
+
+    def _found_running(self, model: object, frames: Sequence[FrameType]) -> None:
+        if self.on_found:
+            self.on_found(model)
+        underway = [(frame, site) for frame in frames if (site := self._entries.site_of(frame))]
+        if underway and not record_underway(self.tracer, underway):
+            name = self.catalog.nodes[underway[0][1].node].name
+            text = f"The first call of {name} began before it was found: name it in dependencies={{...}}."
+            self.gaps.add(Gap("found late", name, text, ("compute" if self.tracer.listener() else "time",)))
+
     def add_root(self, model: object, name: str | None, build: Hashable) -> int:
         with self._changing():
             self.catalog.vacate_dead()
@@ -118,11 +141,14 @@ class Attachment:
         with lock:
             before = set(self.catalog.nodes)
             yield
+            self.watch.forget()
             if self.tracer.active:
                 self._update_patches()
             if new := [node for node in self.catalog.nodes if node not in before]:
                 self._find_gpus.reset()
                 self.describe_nodes()
+            if any(node.is_temporary for node in new):
+                self._weigh_if_metering()
             if self._meter:
                 self._meter.expect_weights(new)
 
@@ -149,11 +175,13 @@ class Attachment:
         return Section(self.tracer, claim.site, claim)
 
     @contextmanager
-    def metering(self) -> Iterator[None]:
+    def metering(self, *, watch: bool = True) -> Iterator[None]:
+        """watch: give rows to the models that run in it and that no search has found."""
         import torch
 
         from graphprof.meters.meter import Meter
         from graphprof.meters.session import Session
+        from graphprof.meters.unseen import on_exports
 
         if self.tracer.listener():
             yield
@@ -162,11 +190,14 @@ class Attachment:
             meter = self._meter = self._meter or Meter(self.catalog.nodes, self.catalog.roots, self.tracer.paths)
         meter.allocator.begin()
         torch.clear_autocast_cache()  # A cached cast would hide that its parameter is used.
-        with self.tracer.listening(Session(meter, self.tracer.current, self._options.scan_budget)):
+        session = Session(meter, self.tracer.current, self._options.scan_budget, self.watch.on_stray if watch else None)
+        with self.watch.block() if watch else nullcontext(), self.tracer.listening(session):
             meter.open_blocks += 1
+            stop_exports = on_exports(session.on_export)
             try:
                 yield
             finally:
+                stop_exports()
                 self._weigh_if_metering()
                 meter.open_blocks -= 1
 
@@ -185,6 +216,8 @@ class Attachment:
         with lock:
             self._sections.reset()
         self.gaps.clear()
+        if self._is_live:
+            self.watch.restart()
         if self._meter:
             self._meter.reset()
 
@@ -192,6 +225,8 @@ class Attachment:
         """Take every patch off, and let go of the models."""
         self.tracer.stop()
         with lock:
+            self.watch.close()
+            self.on_found = None
             self._entries.remove_all()
             self.catalog.remove_stand_ins()
             self._undo.close()

@@ -70,6 +70,7 @@ class Profiler:
             attachment.patch()
             attachment.describe_nodes()
             attachment.follow_changes()
+            attachment.watch_first_runs()
         except BaseException:
             self._close_if_dropped()
             raise

@@ -104,7 +104,7 @@ class _FirstCalls:
                 if node.compiled:
                     self._inside_compiled.update({id(module): module for _, module in node.modules()})
         meters = self._meter and has_new_row and not attachment.tracer.timed_run()
-        with attachment.metering() if meters else nullcontext():
+        with attachment.metering(watch=False) if meters else nullcontext():
             # Not through the model again, since whatever the script has put over the method is running already.
             return attachment.as_root_call(model, method, name)(*args, **kwargs)
 

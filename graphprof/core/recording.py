@@ -62,6 +62,7 @@ class OpCount(Record, frozen=True):
     other_flops: BigInt
     known: bool = True
     after: Int = NO_PARENT  # The node last called before the op first ran, which places it among the rows.
+    outside: bool = False  # It is of a backward pass that ran after the call, and so is in none of its times.
 
 
 class Values(Record, frozen=True):

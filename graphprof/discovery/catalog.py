@@ -8,7 +8,7 @@ from typing import Any
 
 from graphprof.discovery.kept import place_stand_ins
 from graphprof.discovery.kinds import Kind
-from graphprof.discovery.nodes import Build, Entry, Found, Link, in_declared_order
+from graphprof.discovery.nodes import Build, Entry, Found, Link, Seen, in_declared_order
 from graphprof.discovery.search import Contents, Search, SubModel, has_method
 from graphprof.patching.standins import KeptMethods
 from graphprof.tracing.objects import Ref, ref, state_of
@@ -112,6 +112,12 @@ class Catalog:
             owner.declares += (index,)
         self.nodes[index].entries = [Entry(index, ref(holder), method, method)]
 
+    def add_seen(self, caller: int, name: str, model: object, *, is_temporary: bool) -> None:
+        """The next search of `caller` finds it, and no longer the model that was in the same place."""
+        node = self.nodes[caller]
+        alive = {key: seen for key, seen in node.seen.items() if seen.model() is not None}
+        node.seen = {**alive, id(model) if is_temporary else name: Seen(node.prefix + name, ref(model))}
+
     def search(self) -> None:
         """Find all that is below the models added since the last search."""
         try:
@@ -175,10 +181,18 @@ class Catalog:
         """None where there is nothing to look through, as in most layers."""
         model = node.model()
         kind = self.searcher.kinds[type(model)]
-        if model is None or (kind.is_layer and not node.compiled and not (model._modules or kind.attributes(model))):
+        if model is None or (
+            kind.is_layer and not (node.compiled or node.seen or model._modules or kind.attributes(model))
+        ):
             return None
         opens = self._layers is None or not node.is_module or node.level < self._layers
-        return self.searcher.contents(model, node.compiled, lambda module: opens or self.index_of(module) is not None)
+        found = self.searcher.contents(model, node.compiled, lambda module: opens or self.index_of(module) is not None)
+        for seen in node.seen.values():
+            if (sub := seen.model()) is not None:
+                found.models.append(
+                    SubModel(seen.name, sub, Link((), seen.model), is_borrowed=True, is_dependency=True)
+                )
+        return found
 
     def _declare(self, node: Found, contents: Contents | None) -> None:
         if (model := node.model()) is None:
@@ -200,8 +214,12 @@ class Catalog:
 
     def _add_below(self, node: Found, sub: SubModel) -> int:
         if sub.is_dependency:
-            return self.add_model(sub.model, sub.name)
-        return self.add_model(sub.model, node.prefix + sub.name, level=node.level + node.is_module)
+            index = self.add_model(sub.model, sub.name)
+        else:
+            index = self.add_model(sub.model, node.prefix + sub.name, level=node.level + node.is_module)
+        if node.is_temporary or id(sub.model) in node.seen:
+            self.nodes[index].is_temporary = True
+        return index
 
     def _declare_borrowed(self) -> None:
         """Keeping a model's method is no second path to its weights. It declares the model if nothing else does."""

@@ -6,9 +6,11 @@ import weakref
 from collections.abc import Collection, Iterator, MutableMapping
 from functools import partial
 from itertools import count
+from types import FrameType
 
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.nodes import Entry
+from graphprof.discovery.places import owner_of
 from graphprof.patching.compilers import is_forward_checked
 from graphprof.patching.methods import Patch, patch
 from graphprof.patching.wrappers import wrap
@@ -91,6 +93,13 @@ class PatchedEntries:
             )
         return site
 
+    def site_of(self, frame: FrameType) -> Site | None:
+        """That of the entry method which is running in a frame."""
+        index, method = self._catalog.index_of(owner_of(frame)), frame.f_code.co_name
+        if index is not None and any(entry.method == method for entry in self._catalog.nodes[index].entries):
+            return self.site(index, method)
+        return None
+
     def _patch(self, entry: Entry, site: Site, guarded: Collection[int], is_later: bool = False) -> Patch | None:
         tracer = self._tracer
         wrapping = (
@@ -101,4 +110,5 @@ class PatchedEntries:
         if is_guarded and attribute == "forward" and is_forward_checked(holder):
             attribute = "_call_impl"
         is_needless = partial(tracer.is_inside, site) if entry.is_relay else None
-        return patch(holder, attribute, wrapping, on_class=self._on_class or is_guarded, is_needless=is_needless)
+        on_class = self._on_class or is_guarded or self._catalog.nodes[entry.node].is_temporary
+        return patch(holder, attribute, wrapping, on_class=on_class, is_needless=is_needless)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -39,6 +39,13 @@ class Link(Struct, frozen=True, gc=False):
         return None if model is self.target() else model
 
 
+class Seen(Struct, frozen=True, gc=False):
+    """A model that a node was seen to run, though no search of the node finds it."""
+
+    name: str
+    model: Ref
+
+
 class Build(Struct, frozen=True, gc=False):
     """What a model must have in common with one that is gone, to take over its node."""
 
@@ -59,12 +66,14 @@ class Found:
     declares: tuple[int, ...] = ()
     given: tuple[int, ...] = ()  # The stages and dependencies that it declares, which no search finds.
     borrows: tuple[int, ...] = ()  # The models that it keeps a method of, or has lent out.
+    seen: Mapping[str | int, Seen] = {}  # By lasting place, or else by id.
     links: Sequence[Link] = ()
     entries: Sequence[Entry] = ()
     kept: Sequence[Entry] = ()  # The stand-ins that it holds, which are entries of other nodes.
     held_modules: Sequence[tuple[str, Ref]] = ()  # The modules whose weights are its own, by path.
     held_parameters: Sequence[tuple[str, Ref]] = ()  # Its parameters that are in no module.
     is_module = compiled = opaque = False
+    is_temporary = False  # Its model may be dropped after a call, so no patch may keep it alive.
     vacant = False  # Its model is gone. Another of the same name and build may take its place.
     described: Node | None = None
 

@@ -35,6 +35,7 @@ _SELF_CONTAINED = rules.names("""addmm mm bmm convolution cat _to_copy copy_ emp
     native_batch_norm native_layer_norm max_pool2d_with_indices""")
 _CONTROL_FLOW = rules.names("""cond while_loop while_loop_stack_output map_impl scan associative_scan
     invoke_subgraph hints_wrapper strict_mode""")
+_UNINITIALIZED = rules.names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _SELF_COMPILING = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
 
 
@@ -43,13 +44,14 @@ class Op:
 
     __slots__ = (
         "_composite", "_func", "_own_kernels", "_restored", "_run",
-        "allocates", "is_attention", "is_free", "is_view", "name", "operands", "rule", "writes",
+        "allocates", "is_attention", "is_free", "is_view", "leaves_unwritten", "name", "operands", "rule", "writes",
     )  # fmt: skip
     name: str
     is_view: bool
     allocates: bool
     is_attention: bool
     is_free: bool
+    leaves_unwritten: bool  # It only allocates.
     operands: int | None  # How many of the first arguments may hold tensors that it uses.
     rule: rules.Rule | None
     writes: list[tuple[int, str]]  # The position and name of each argument that it may change.
@@ -79,6 +81,7 @@ class Op:
             aliases = any(result.alias_info for result in func._schema.returns)
             self.allocates = fresh or not (self.is_view or aliases or not func._schema.returns)
             self._read_kernels()
+        self.leaves_unwritten = self.name in _UNINITIALIZED
         self.is_attention = rules.is_attention(self.name)
         self._find_rule()
 
@@ -223,18 +226,23 @@ def _replace_stance(eval_frame: ModuleType) -> Undo:
 # Fused kernels would hide their ops. A model that compiles lazily imports dynamo during the watch.
 _eager_when_watched = Shared(lambda: [when_imported("torch._dynamo.eval_frame", _replace_stance)])
 _watched_threads: list[int] = []
-_JIT = threading.local()
+_before_watching = threading.local()
+
+
+def _apply_settings(fuses: bool, has_backward_threads: bool) -> None:
+    _C._set_graph_executor_optimize(fuses)
+    _C._set_multithreading_enabled(has_backward_threads)
 
 
 @contextmanager
 def watch_ops(on_op: OnOp) -> Iterator[None]:
     """Call `on_op(op, args, kwargs, out)` after each leaf op that this thread executes."""
     watcher, thread = _Watcher(on_op), threading.get_ident()
-    # TorchScript fuses ops after a few runs. Its setting is kept for the thread's last watch to
-    # restore, since asyncio tasks on one thread may leave their watches in any order.
+    # TorchScript fuses ops after a few runs, and autograd runs a device's backward pass on a thread that is in no
+    # call. The thread's last watch restores both settings, since its asyncio tasks may leave theirs in any order.
     if thread not in _watched_threads:
-        _JIT.optimize = _C._get_graph_executor_optimize()
-        _C._set_graph_executor_optimize(False)
+        _before_watching.settings = _C._get_graph_executor_optimize(), _C._is_multithreading_enabled()
+        _apply_settings(False, False)
     release = _eager_when_watched.use()
     _watched_threads.append(thread)
     _push(watcher)
@@ -247,7 +255,7 @@ def watch_ops(on_op: OnOp) -> Iterator[None]:
         _watched_threads.remove(thread)
         release()
         if thread not in _watched_threads:
-            _C._set_graph_executor_optimize(getattr(_JIT, "optimize", True))
+            _apply_settings(*getattr(_before_watching, "settings", (True, True)))
 
 
 @contextmanager

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphprof.tracing.objects import SCALARS, state_of
+from graphprof.tracing.shapes import members
+
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TENSOR, _STRIDED, _STORAGE = torch.Tensor, torch.strided, torch.UntypedStorage
+_NOT_DATA = (torch.nn.Module, type, ModuleType, FunctionType)
+_MOST_HELD = 1_000_000
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -42,6 +49,24 @@ def _holders(tensors: Iterable[Tensor]) -> list[Any]:
         except RuntimeError:  # Inside vmap or grad, a module's output only stands for a real tensor.
             continue
     return holders
+
+
+def tensors_held(value: object) -> list[Tensor]:
+    """Those in its containers and plain objects, such as a key-value cache. Models and code are not looked into."""
+    tensors, waiting, seen = [], [value], {id(value)}
+    for thing in islice(waiting, _MOST_HELD):
+        if isinstance(thing, Tensor):
+            tensors.append(thing)
+        elif not isinstance(thing, _NOT_DATA):
+            items = state_of(thing).values() if (inside := members(thing)) is None else inside
+            fresh = {
+                id(item): item
+                for item in islice(items, _MOST_HELD)
+                if type(item) not in SCALARS and id(item) not in seen
+            }
+            seen.update(fresh)
+            waiting += fresh.values()
+    return tensors
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from graphprof.core.merge import add_meterings
-from graphprof.core.recording import Metering, Recording, Weight
+from graphprof.core.recording import Gap, Metering, Recording, Weight
 from graphprof.discovery.nodes import Found
 from graphprof.meters.allocator import AllocatorPeak
 from graphprof.meters.dispatch import unwatched
 from graphprof.meters.tally import MeteredRun
+from graphprof.meters.unseen import UnseenWork
 from graphprof.meters.weights import census, weight_ids
 from graphprof.tracing.paths import PathTable
 
@@ -38,12 +39,15 @@ class Meter:
         self.allocator.peak = None
         self.unfinished: set[MeteredRun] = set()  # Those with work that no ending call may commit.
         self.usage: dict[int, bool] = {}  # Whether an op has used each parameter, by id.
+        self.unseen = UnseenWork(self._nodes)
+        self.gaps: list[Gap] = []
         self.expect_weights()
 
     def expect_weights(self, new: Sequence[Found] = ()) -> None:
         """The parameters of `new` nodes are unused, though they may have the ids of freed ones."""
         self.usage = {key: self.usage.get(key, False) for key in weight_ids(self._nodes)}
         self.usage.update(dict.fromkeys(weight_ids(new), False))
+        self.unseen.forget_weights()
 
     def commit(self, run: MeteredRun) -> None:
         """A run that raised is left out, since part of a run would lower every per-run figure."""
@@ -61,7 +65,8 @@ class Meter:
         starts = [*self._roots, *sorted(node for node in ran if not self._nodes[node].vacant)]
         with unwatched():
             strays = [(self.stray_users[key], weight) for key, weight in self.strays.items()]
-            self.weights = census(self._nodes, starts, strays, self.usage if ran else {}, ran, self.weights or ())
+            usage, self.gaps = self.unseen.gaps(self.usage)
+            self.weights = census(self._nodes, starts, strays, usage if ran else {}, ran, self.weights or ())
 
     def completed(self, recording: Recording) -> Recording:
         """With what the meter knows besides the figures of each path."""
@@ -74,6 +79,7 @@ class Meter:
             nodes=nodes,
             weights=self.weights,
             outside_ops=tuple(sorted(self.outside_ops)),
+            gaps=(*recording.gaps, *self.gaps),
             attention=self.attention,
             allocator_peak_bytes=self.allocator.peak,
         )

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context, ContextVar
 from typing import cast
 
 from torch import Tensor
 from torch.nn import Parameter
 
-from graphprof.meters.dispatch import Op
+from graphprof.meters.backward import GraphOwners, in_backward
+from graphprof.meters.dispatch import Op, unwatched
 from graphprof.meters.meter import Meter
 from graphprof.meters.tally import MeteredCall, MeteredRun, OpTally, Tally
 from graphprof.meters.values import Scanner
@@ -25,10 +26,14 @@ def _call_of(span: Span) -> MeteredCall:
 
 
 class Session:
-    def __init__(self, meter: Meter, current: ContextVar[Span], scan_budget: int) -> None:
+    def __init__(
+        self, meter: Meter, current: ContextVar[Span], scan_budget: int, on_stray: Callable[[object], None] | None
+    ) -> None:
+        """on_stray: is told of a parameter that no node holds, and may add its model."""
         self.active = True
-        self._meter, self._current, self._watches = meter, current, Watches()
+        self._meter, self._current, self._watches, self._on_stray = meter, current, Watches(), on_stray
         self._scan = Scanner(scan_budget) if scan_budget else None
+        self._owners = GraphOwners()
 
     def enter_thread(self) -> None:
         self._watches.enter(self._on_op, self._is_metered)
@@ -41,22 +46,32 @@ class Session:
         return span is not None and span.run.listener is self
 
     def on_start(self, span: Span, args: Sequence[object], kwargs: Mapping[str, object], previous: Span | None) -> None:
-        caller = None if span.flags & ROOT else _call_of(span.parent)
+        caller, node = None if span.flags & ROOT else _call_of(span.parent), span.route.node
+        if (caller is None or caller.is_replay) and in_backward() and (first := self._owners.latest.get(node)):
+            span.state = MeteredCall(node, first.caller, first.run, first.tally, is_replay=True)
+            self._owners.claim(caller or self._owners.running())
+            return self.enter_thread()
         run = (
             caller.run if caller else _call_of(previous).run if previous and previous.run is span.run else MeteredRun()
         )
         path = span.route.path
         tally = run.tallies.get(path) or run.tallies.setdefault(path, Tally(describe_arguments(args, kwargs)))
         tally.calls += previous is None
-        span.state = MeteredCall(span.route.node, caller, run, tally)
-        self.enter_thread()
+        span.state = self._owners.latest[node] = MeteredCall(node, caller, run, tally)
+        self._owners.claim(caller)
+        return self.enter_thread()
 
     def on_end(self, span: Span, result: object) -> None:
         call = _call_of(span)
         if not call.is_open:
             return
+        self._owners.claim(call)
         call.close()
         self._watches.exit()
+        if call.is_replay:  # It ends with an exception as soon as it has made all that is needed.
+            return
+        if self._meter.unseen.unwritten and isinstance(result, Tensor | tuple):
+            self._meter.unseen.on_read(arrays_in(result))
         # A call that returns a generator or a coroutine has made nothing yet.
         goes_on_in_result = span.flags & (SUSPENDED | RESUMED | FIRST_ITEM) == SUSPENDED
         if not goes_on_in_result and (result is not None or not span.flags & (FAILED | SUSPENDED | RESUMED)):
@@ -68,44 +83,65 @@ class Session:
         elif span.flags & ROOT:
             self._meter.unfinished.add(call.run)
 
-    def _use(self, arguments: Iterable[object], node: int) -> None:
-        """A parameter that discovery could not see belongs to the node that uses it."""
-        meter = self._meter
+    def on_export(self, tensor: Tensor, method: str) -> None:
+        span = self._current.get()
+        if span.run.listener is self and isinstance(call := span.state, MeteredCall):
+            with unwatched():
+                self._meter.unseen.on_export(tensor, method, call, self._meter.usage)
+
+    def _use(self, arguments: Iterable[object], node: int) -> bool:
+        """Gives whether there was a new parameter that no node holds. That one belongs to the node that uses it."""
+        meter, has_stray = self._meter, False
         usage = meter.usage
         for argument in arguments:
             if id(argument) in usage:
                 usage[id(argument)] = True
             elif type(argument) is list:
-                self._use(argument, node)
+                has_stray |= self._use(argument, node)
             elif type(argument) is Parameter and id(argument) not in meter.strays:
+                has_stray = True
                 meter.strays[id(argument)] = argument
                 meter.stray_users[id(argument)] = node
+                if self._on_stray:
+                    self._on_stray(argument)
+                    usage = meter.usage
+                    usage.update({id(argument): True} if id(argument) in usage else {})
+        return has_stray
 
     def _on_op(self, op: Op, args: tuple[object, ...], kwargs: dict[str, object], out: object) -> None:
         span, meter = self._current.get(), self._meter
         if span.run.listener is not self or not self.active:
             return  # Another request's op.
-        if not isinstance(call := span.state, MeteredCall):
-            if not op.is_free and any(
-                id(getattr(a, "_base", None)) in meter.usage or id(a) in meter.usage for a in args
-            ):
+        call = span.state if isinstance(span.state, MeteredCall) else self._owners.running()
+        self._owners.claim(call)
+        if call is None:
+            uses_weights = (id(getattr(a, "_base", None)) in meter.usage or id(a) in meter.usage for a in args)
+            if not op.is_free and any(uses_weights):
                 meter.outside_ops.add(op.name)
             return
-        self._use((*args, *kwargs.values()) if kwargs and not op.is_view else args[: op.operands], call.node)
+        is_outside = call.is_replay or call is not span.state
+        if self._use((*args, *kwargs.values()) if kwargs and not op.is_view else args[: op.operands], call.node):
+            call = call if is_outside else _call_of(self._current.get())  # Its model may have a span by now.
         if op.is_view:
             return
 
         tensors = (out,) if type(out) is Tensor else _tensors(out)
         if (now := call.run.live.note(tensors, op.allocates)) > call.peak:
             call.peak = now
+        if is_outside:
+            call.note_later_peak(now)
         if tensors and tensors[0].is_cuda:
             meter.allocator.after_op(tensors[0].get_device())
+        if op.leaves_unwritten or call.has_exported or meter.unseen.unwritten:
+            meter.unseen.after_op(op, args, kwargs, tensors, call)
+        if is_outside or not call.run.open_calls:  # A backward pass, or plain code that has outlived its call.
+            meter.unfinished.add(call.run)
         if op.is_free:
             meter.saw_tensors = True
             return
 
         cost = op.rule(args, kwargs, out) if op.rule else None
-        key = op.name, describe_array(tensors[0]) if tensors else "", cost is not None
+        key = op.name, describe_array(tensors[0]) if tensors else "", cost is not None, is_outside
         row = call.tally.ops.setdefault(key, OpTally(call.last_child))
         row.calls += 1
         if cost is not None:
@@ -114,8 +150,6 @@ class Session:
             row.other_flops += other_flops
         if op.is_attention:
             meter.attention = True
-        if not call.run.open_calls:  # Plain code that outlived its call.
-            meter.unfinished.add(call.run)
 
 
 def _tensors(out: object) -> Sequence[Tensor]:

@@ -8,11 +8,14 @@ from msgspec import Struct
 from graphprof.core.merge import add_values
 from graphprof.core.recording import NO_PARENT, Metering, OpCount, Values
 from graphprof.meters.dispatch import unwatched
-from graphprof.meters.memory import LiveBytes
+from graphprof.meters.memory import LiveBytes, tensors_held
 from graphprof.meters.values import Scanner
 from graphprof.tracing.shapes import arrays_in, describe, shape_text
 
 Tensor, _STRIDED = torch.Tensor, torch.strided
+
+
+OpKey = tuple[str, str, bool, bool]  # An `OpCount`'s name, output shape, `known` and `outside`.
 
 
 class OpTally(Struct, gc=False):
@@ -32,13 +35,13 @@ class Tally:
         self.input_shape = input_shape
         self.output_shape = ""
         self.values: Values | None = None
-        self.ops: dict[tuple[str, str, bool], OpTally] = {}  # By name, output shape, and whether the cost is known.
+        self.ops: dict[OpKey, OpTally] = {}
 
     def take(self) -> Metering:
         """What has been counted since this was last asked."""
         ops = [
-            OpCount(name, shape, op.calls, op.macs, op.other_flops, known, op.after)
-            for (name, shape, known), op in self.ops.items()
+            OpCount(name, shape, op.calls, op.macs, op.other_flops, known, op.after, outside)
+            for (name, shape, known, outside), op in self.ops.items()
         ]
         taken = Metering(
             self.calls, tuple(ops), self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape, self.values
@@ -58,27 +61,50 @@ class MeteredRun:
 class MeteredCall:
     """What the meter keeps on a span."""
 
-    __slots__ = ("base", "births", "caller", "is_open", "last_child", "node", "peak", "run", "tally")
+    __slots__ = (
+        "base",
+        "births",
+        "caller",
+        "has_exported",
+        "is_open",
+        "is_replay",
+        "last_child",
+        "node",
+        "peak",
+        "run",
+        "tally",
+    )
 
-    def __init__(self, node: int, caller: MeteredCall | None, run: MeteredRun, tally: Tally) -> None:
+    def __init__(
+        self, node: int, caller: MeteredCall | None, run: MeteredRun, tally: Tally, is_replay: bool = False
+    ) -> None:
+        """is_replay: a checkpoint is running it again, in a backward pass that is outside every call."""
+        self.is_replay = is_replay
         self.node, self.caller, self.run, self.tally = node, caller, run, tally
         self.last_child = NO_PARENT
         self.peak, self.births = run.live.now, run.live.births
         self.base = run.live.now if caller else 0
-        self.is_open = True
+        self.is_open, self.has_exported = True, False
         run.open_calls += 1
-        if caller:
+        if caller and not is_replay:
             caller.last_child = node
 
     def close(self) -> None:
         self.is_open = False
         self.run.open_calls -= 1
-        call: MeteredCall | None = self
+        call = None if self.is_replay else self
         while call and not call.is_open:  # Itself, and any callers that it has outlived.
             call.tally.peak_bytes = max(call.tally.peak_bytes, self.peak - call.base)
             call = call.caller
         if call and self.peak > call.peak:
             call.peak = self.peak
+
+    def note_later_peak(self, live_bytes: int) -> None:
+        """For its backward pass, whose memory counts towards the root's peak alone."""
+        root = self
+        while root.caller:
+            root = root.caller
+        root.tally.peak_bytes = max(root.tally.peak_bytes, live_bytes)
 
     def measure(self, result: object, scan: Scanner | None) -> None:
         tally, live = self.tally, self.run.live
@@ -89,7 +115,7 @@ class MeteredCall:
         with unwatched():
             tally.output_shape = tally.output_shape or ("" if result is None else describe(result))
             arrays = list({id(array): array for array in arrays_in(result)}.values())
-            tally.output_bytes += live.made_since(self.births, [a for a in arrays if isinstance(a, Tensor)])
+            tally.output_bytes += live.made_since(self.births, tensors_held(result))
             tally.output_bytes += sum([array.nbytes for array in arrays if not isinstance(array, Tensor)])
             if scan:
                 tally.values = add_values([tally.values, scan(arrays)])

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from types import CodeType, MethodType
+from typing import NamedTuple
 
 from graphprof.patching.disguise import unwrapped
 from graphprof.patching.process import Shared, Undo, patch_everywhere, when_imported
@@ -15,7 +17,15 @@ from graphprof.tracing.objects import Function, is_module_class, state_of
 from graphprof.tracing.torchstate import loaded_torch
 
 _TYPE_GUARD = re.compile(r"___check_type_id\(.*?, (\d+)\)")
-_guarded: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
+_ATTRIBUTE_GUARD = re.compile(r"__dict__\)?\['(\w+)'\]")
+
+
+class _Guards(NamedTuple):
+    classes: set[int]
+    attributes: set[str]
+
+
+_guarded: weakref.WeakKeyDictionary[object, _Guards] = weakref.WeakKeyDictionary()
 
 
 def is_being_compiled() -> bool:
@@ -34,19 +44,39 @@ def traceable_binding() -> Callable[[Function, object], Function]:
     return partial if torch and torch.__version__ < "2.14" else _bind
 
 
-def guarded_classes() -> set[int]:
-    """The ids of the classes whose instances compiled code checks. A change to such an instance may recompile it."""
-    compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
-    if compiled is None:
-        return set()
+def _all_guards() -> Iterator[_Guards]:
+    if (compiled := getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)) is None:
+        return
     entries_of = sys.modules["torch"]._C._dynamo.eval_frame._debug_get_cache_entry_list
     codes = filter(None, [code() for code in compiled.seen[:]])
-    classes: set[int] = set()
     for guards in [entry.guard_manager for code in codes for entry in entries_of(code)]:
-        if guards not in _guarded:  # Only the printed form has all of them.
-            _guarded[guards] = set(map(int, _TYPE_GUARD.findall(str(guards))))
-        classes |= _guarded[guards]
-    return classes
+        if guards not in _guarded:
+            text = str(guards)  # Only the printed form has all of them.
+            _guarded[guards] = _Guards(set(map(int, _TYPE_GUARD.findall(text))), set(_ATTRIBUTE_GUARD.findall(text)))
+        yield _guarded[guards]
+
+
+def guarded_classes() -> set[int]:
+    """The ids of the classes whose instances compiled code checks. A change to such an instance may recompile it."""
+    return set[int]().union(*(guards.classes for guards in _all_guards()))
+
+
+def is_checked(attribute: str) -> bool:
+    """Whether compiled code checks an attribute of this name, on any class or object."""
+    return any(attribute in guards.attributes for guards in _all_guards())
+
+
+def around_compiles(block: Callable[[], AbstractContextManager[None]]) -> Undo:
+    """Have dynamo compile each frame inside a new `block`."""
+
+    def wrap(original: Function) -> Function:
+        def compile_frame(*args: object, **kwargs: object) -> object:
+            with block():
+                return original(*args, **kwargs)
+
+        return compile_frame
+
+    return when_imported("torch._dynamo.convert_frame", lambda module: patch_everywhere(module, "_compile", wrap))
 
 
 def has_checked_parts(function: object) -> bool:

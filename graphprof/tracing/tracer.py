@@ -49,6 +49,7 @@ class Tracer:
         self.idle = Span(self.paths.top, 0, cast(Span, None), Run(0), NO_TRACK, 0)
         self.current: ContextVar[Span] = ContextVar("graphprof_span", default=self.idle)
         self.before_request: Callable[[], None] | None = None
+        self.after_request: Callable[[], None] | None = None
         self.after_fork: Callable[[], None] | None = None
         # Where one run at a time is all the traffic, work that reaches a worker through a queue must be its.
         self.one_run_at_a_time = False
@@ -182,16 +183,24 @@ class Tracer:
         if span.run.listener and span.id != span.parent.id:
             span.run.listener.on_end(span, result)
         ends_run = span.flags & ROOT and not span.flags & SUSPENDED
+        if ends_run and (after_request := self.after_request):
+            after_request()
         if len(self.log.spans) > (FLUSH_AFTER_RUN if ends_run else FLUSH_INSIDE_RUN) and self.log.can_flush():
-            if span.flags & ROOT or span.run.listener:
-                return self.log.flush()
-            pause = Span(span.route, next_id(), span.parent, span.run, NO_TRACK, self.clock(), OPEN, FLUSH)
-            try:
-                self.log.spans.append(pause)
+            with self.pause(span.parent):
                 self.log.flush()
-            finally:
-                pause.end = self.clock()
-        return None
+
+    @contextmanager
+    def pause(self, parent: Span) -> Iterator[None]:
+        """A block of graphprof's own work, whose time the fold takes out of the run."""
+        if parent.route.site is None or parent.run.listener:
+            yield
+            return
+        pause = Span(parent.route, next_id(), parent, parent.run, NO_TRACK, self.clock(), OPEN, FLUSH)
+        try:
+            self.log.spans.append(pause)
+            yield
+        finally:
+            pause.end = self.clock()
 
     def abandon(self, last: Span) -> None:
         """End a call whose `last` step was suspended, and will have no step after it."""

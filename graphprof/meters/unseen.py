@@ -1,0 +1,120 @@
+"""Noticing the work that torch's dispatcher never sees: in NumPy, or in a Triton or C++ kernel.
+
+There are three signs of it. Memory that no seen op has written is read or returned. A weight is handed out, and
+no op uses it. Or a layer hands a tensor to NumPy and takes numbers back.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from graphprof.core.recording import Gap
+from graphprof.discovery.nodes import Found
+from graphprof.meters.dispatch import Op
+from graphprof.meters.memory import PLAIN
+from graphprof.meters.tally import MeteredCall
+from graphprof.patching.process import Shared, Undo, patch_everywhere
+from graphprof.tracing.objects import Function
+from graphprof.tracing.shapes import arrays_in
+
+OnExport = Callable[[Tensor, str], None]
+
+_ACCUMULATING = ("add_", "sub_", "mul_", "div_")  # They read what they write.
+_REMEDY = "so its compute is not all counted: make that work a torch custom op, and give it a graphprof.register_rule."
+_listeners: list[OnExport] = []
+
+
+def _storages(arrays: Iterable[object]) -> list[torch.UntypedStorage]:
+    dense = [array for array in arrays if isinstance(array, Tensor) and type(array) in PLAIN]
+    return [t.untyped_storage() for t in dense if t.layout is torch.strided and torch._C._has_storage(t) and t.numel()]
+
+
+class UnseenWork:
+    def __init__(self, nodes: Sequence[Found]) -> None:
+        self._nodes = nodes
+        self.unwritten: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()  # With who allocated it.
+        self._weights: WeakKeyDictionary[torch.UntypedStorage, int] | None = None  # With their ids.
+        self._addressed: dict[int, int] = {}  # The node that took the address of each weight, by its id.
+        self._signs: dict[int, str] = {}  # By node.
+
+    def forget_weights(self) -> None:
+        self._weights = None
+
+    def after_op(
+        self, op: Op, args: Sequence[object], kwargs: Mapping[str, object], results: Sequence[Tensor], call: MeteredCall
+    ) -> None:
+        if op.name == "lift_fresh":
+            if call.has_exported and results[0].is_floating_point() and self._nodes[call.node].is_module:
+                self._signs.setdefault(call.node, "computes in NumPy")
+        elif op.leaves_unwritten:
+            self.unwritten.update(dict.fromkeys(_storages(results), call.node))
+        else:
+            if op.name not in _ACCUMULATING:  # Collectives and others' ops do not always declare what they write.
+                self._take(arrays_in(args) if "." in op.name else results)
+            if not op.is_free:
+                self.on_read(arrays_in(args[kwargs.get("beta") == 0 :]))
+
+    def on_read(self, arrays: Iterable[object]) -> None:
+        for node in self._take(arrays):
+            self._signs.setdefault(node, "gets a result from a kernel that torch does not see")
+
+    def _take(self, arrays: Iterable[object]) -> list[int]:
+        return [node for storage in _storages(arrays) if (node := self.unwritten.pop(storage, None)) is not None]
+
+    def on_export(self, tensor: Tensor, method: str, call: MeteredCall, usage: dict[int, bool]) -> None:
+        if self._weights is None:
+            weights = [p for node in self._nodes for _, module in node.modules() for p in module._parameters.values()]
+            weights += [parameter for node in self._nodes for _, parameter in node.parameters()]
+            self._weights = WeakKeyDictionary({storage: id(p) for p in weights for storage in _storages([p])})
+        call.has_exported |= method == "numpy"
+        for key in filter(None, map(self._weights.get, _storages([tensor]))):
+            if method == "numpy":
+                self._signs.setdefault(call.node, "hands weights to NumPy")
+                usage[key] = True
+            else:  # That alone means little: a recurrent layer compares its weights' addresses.
+                self._addressed[key] = call.node
+
+    def gaps(self, usage: Mapping[int, bool]) -> tuple[dict[int, bool], list[Gap]]:
+        """Also gives `usage` with all the weights that unseen work may have used."""
+        unused = {key: node for key, node in self._addressed.items() if not usage.get(key, True)}
+        signs = dict.fromkeys(unused.values(), "hands weights to a kernel that torch does not see") | self._signs
+        own = [
+            id(p) for node in signs for _, module in self._nodes[node].modules() for p in module._parameters.values()
+        ]
+        names = {node: self._nodes[node].name for node in signs}
+        gaps = [
+            Gap("unseen kernel", name, f"{name} {signs[node]}, {_REMEDY}", ("compute",)) for node, name in names.items()
+        ]
+        return {**usage, **dict.fromkeys([*unused, *own], True)}, gaps
+
+
+def _announcing(name: str, original: Function) -> Function:
+    @functools.wraps(original)
+    def export(tensor: Tensor, /, *args: object, **kwargs: object) -> object:
+        for listener in () if torch.compiler.is_dynamo_compiling() else _listeners[:]:
+            listener(tensor, name)
+        return original(tensor, *args, **kwargs)
+
+    return export
+
+
+_patches = Shared(
+    lambda: [patch_everywhere(Tensor, name, functools.partial(_announcing, name)) for name in ("numpy", "data_ptr")]
+)
+
+
+def on_exports(listener: OnExport) -> Undo:
+    """Tell it of each tensor whose memory is handed out, and by which method. Triton asks for `data_ptr`."""
+    release = _patches.use()
+    _listeners.append(listener)
+
+    def undo() -> None:
+        _listeners.remove(listener)
+        release()
+
+    return undo

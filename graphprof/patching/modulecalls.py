@@ -1,0 +1,84 @@
+"""Being told of each call of any torch module, just before it looks up its `forward`.
+
+Every call first reads the module's `_compiled_call_impl`, so a property there sees it and adds no frame around it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from graphprof.patching.compilers import around_compiles, is_checked, never_compile
+from graphprof.patching.process import Shared, Undo, lock, when_imported
+from graphprof.tracing.torchstate import compiling_test
+
+Observer = Callable[[Any], None]
+
+_NAME, _MODULES = "_compiled_call_impl", "torch.nn.modules.module"
+_observers: list[Observer] = []
+_compiles: list[None] = []  # An entry for each that is in progress.
+
+
+def _property() -> property:
+    compiling = compiling_test()
+
+    def read(module: Any) -> object:
+        if not compiling():
+            for observer in _observers:
+                observer(module)
+        return module.__dict__.get(_NAME)
+
+    never_compile(read.__code__, nor_its_callees=True)
+    return property(read, lambda module, call: module.__dict__.update({_NAME: call}), lambda m: m.__dict__.pop(_NAME))
+
+
+def _update() -> None:
+    """Compiled code that has seen the attribute would compile again if it changed, so it must only ever see None."""
+    with lock:
+        if cls := getattr(sys.modules.get(_MODULES), "Module", None):
+            setattr(cls, _NAME, _property() if _observers and not _compiles and not is_checked(_NAME) else None)
+
+
+@contextmanager
+def _hidden() -> Iterator[None]:
+    _compiles.append(None)
+    _update()
+    try:
+        yield
+    finally:
+        _compiles.pop()
+
+
+def _install(modules: ModuleType) -> Undo:
+    _update()
+    return _update
+
+
+_patches = Shared(lambda: [around_compiles(_hidden), when_imported(_MODULES, _install)])
+
+
+def observe(observer: Observer) -> Undo:
+    """It is told nothing while compiled code would notice, nor after a compile until `resume` is called."""
+    _observers.append(observer)
+    release = _patches.use()
+
+    def undo() -> None:
+        _observers.remove(observer)
+        release()
+
+    return undo
+
+
+def resume() -> None:
+    if (cls := getattr(sys.modules.get(_MODULES), "Module", None)) and vars(cls)[_NAME] is None:
+        _update()
+
+
+def when_weights_are_made(action: Callable[[], None]) -> Undo:
+    def hook(module: object, name: str, weight: object) -> None:
+        action()
+
+    return when_imported(_MODULES, lambda modules: modules.register_module_parameter_registration_hook(hook).remove)
