@@ -19,17 +19,25 @@ _HOMES = {
     "Column": "views.columns",
     "Style": "views.style",
     "register_adapter": "discovery.adapters",
+    "Call": "discovery.costs",
+    "OpInfo": "discovery.costs",
+    "WeightInfo": "discovery.costs",
+    "Gap": "core.recording",
     "register_rule": "meters.rules",
     "OpCost": "meters.rules",
 }
 __all__ = [
+    "Call",
     "Column",
     "Diagram",
+    "Gap",
     "OpCost",
+    "OpInfo",
     "Profiler",
     "Report",
     "Style",
     "Table",
+    "WeightInfo",
     "compare",
     "gather",
     "load",
@@ -42,7 +50,9 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graphprof.core.recording import Gap
     from graphprof.discovery.adapters import register_adapter
+    from graphprof.discovery.costs import Call, OpInfo, WeightInfo
     from graphprof.distributed import gather
     from graphprof.meters.rules import OpCost, register_rule
     from graphprof.oneshot import profile, summary

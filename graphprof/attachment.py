@@ -19,7 +19,7 @@ from graphprof.discovery.entries import PatchedEntries
 from graphprof.discovery.section_names import SectionNames
 from graphprof.discovery.watch import Watch
 from graphprof.options import Options
-from graphprof.patching import threads
+from graphprof.patching import queues, threads
 from graphprof.patching.compilers import guarded_classes, hide_from_torchscript
 from graphprof.patching.modulecalls import when_weights_are_made
 from graphprof.patching.overhead import recording_costs
@@ -27,6 +27,7 @@ from graphprof.patching.process import lock, raise_recursion_limit
 from graphprof.patching.sections import Section
 from graphprof.patching.underway import record_underway
 from graphprof.patching.wrappers import keep_from_compiler, wrap
+from graphprof.tracing.batches import partly_metered, without_waits
 from graphprof.tracing.devices import DeviceClock
 from graphprof.tracing.objects import Function
 from graphprof.tracing.paths import Site, used_paths
@@ -62,6 +63,7 @@ class Attachment:
         self._undo = ExitStack()
         with lock:
             self._undo.callback(threads.follow(self.tracer))
+            self._undo.callback(queues.follow(self.tracer))
             self._undo.callback(hide_from_torchscript())
         self.tracer.after_fork = self._forget_meter
 
@@ -179,6 +181,7 @@ class Attachment:
         """watch: give rows to the models that run in it and that no search has found."""
         import torch
 
+        from graphprof.meters.elsewhere import OtherWorkers
         from graphprof.meters.meter import Meter
         from graphprof.meters.session import Session
         from graphprof.meters.unseen import on_exports
@@ -189,6 +192,7 @@ class Attachment:
         with lock:
             meter = self._meter = self._meter or Meter(self.catalog.nodes, self.catalog.roots, self.tracer.paths)
         meter.allocator.begin()
+        workers = OtherWorkers(lambda thing: self.catalog.index_of(thing) is not None)
         torch.clear_autocast_cache()  # A cached cast would hide that its parameter is used.
         session = Session(meter, self.tracer.current, self._options.scan_budget, self.watch.on_stray if watch else None)
         with self.watch.block() if watch else nullcontext(), self.tracer.listening(session):
@@ -200,6 +204,9 @@ class Attachment:
                 stop_exports()
                 self._weigh_if_metering()
                 meter.open_blocks -= 1
+                meter.other_workers |= workers.may_have_run()
+                if not meter.open_blocks:
+                    meter.stated.release()
 
     @property
     def meter(self) -> Meter:
@@ -218,6 +225,7 @@ class Attachment:
         self.gaps.clear()
         if self._is_live:
             self.watch.restart()
+        self.tracer.partly_metered.clear()
         if self._meter:
             self._meter.reset()
 
@@ -268,7 +276,8 @@ class Attachment:
         if not len(aggregates.sums):
             return {}, ()
         clock = self._options.clock
-        return aggregates.timings(recording_costs(clock)), timelines_of(kept, clock) if with_timeline else ()
+        timeline = timelines_of(kept, clock) if with_timeline else ()
+        return without_waits(self.tracer.paths.snapshot(), aggregates.timings(recording_costs(clock)), timeline)
 
     def recording(self, timings: Mapping[int, Timing], timeline: tuple[Run, ...]) -> Recording:
         meter = self._meter
@@ -276,6 +285,7 @@ class Attachment:
         # Each of these may grow meanwhile, and refers only to those read after it.
         meterings, keys = dict(meter.meterings) if meter else {}, self.tracer.paths.snapshot()
         recording = self._final or self._describe()
+        self.gaps.update(partly_metered(recording.nodes[node].name) for node in list(self.tracer.partly_metered))
         paths, timeline = used_paths(keys, timings, meterings, timeline)
         root_paths = [path for path in paths if path.parent == NO_PARENT]
         recording = replace(

@@ -23,6 +23,7 @@ class Node(Record, frozen=True, order=True):
     opaque: bool = False  # It computes outside torch, where the meters cannot see.
     replaced: bool = False  # Its model was replaced while attached, so its weights are no longer counted.
     method: str = ""  # At a root of `summary` or `profile`: the method that was called.
+    package: str = ""  # Of a model that is no torch module: the top-level package of its class.
 
 
 class Weight(Record, frozen=True):
@@ -162,4 +163,5 @@ class Recording(Record, frozen=True):
     allocator_peak_bytes: Int | None = None
     configuration: tuple[tuple[str, str], ...] = ()
     rank_ns: tuple[tuple[Int, ...], ...] = ()  # For each rank, each node's total time.
+    other_workers: bool = False  # While metering, a child process worked or a model kept a thread of its own.
     gaps: tuple[Gap, ...] = ()  # Those noticed while recording. Others follow from the figures.

@@ -82,7 +82,8 @@ class Catalog:
         kind, reference = self.searcher.kinds[type(model)], ref(model)
         state, methods = state_of(model), kind.entries_of(model)
         if kind.adapter.wraps:
-            index = self.add_model(state[kind.adapter.wraps], name, insist=insist, build=build)
+            inner = object.__getattribute__(model, kind.adapter.wraps)  # A property may hold it weakly.
+            index = self.add_model(inner, name, insist=insist, build=build)
             node = self.nodes[index]
             node.entries = [*node.entries, *(Entry(index, reference, name, f"wrapped {name}") for name in methods)]
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from functools import partial
 from itertools import count
 from types import FrameType
@@ -45,6 +45,7 @@ class PatchedEntries:
     def __init__(self, tracer: Tracer, catalog: Catalog, on_class: bool) -> None:
         self._tracer, self._catalog, self._on_class = tracer, catalog, on_class
         self._patched: dict[tuple[int, int, str, str], _Patched] = {}
+        self._library_patches: dict[object, Callable[[], None]] = {}  # What undoes each adapter's `patch`.
         self._sites: dict[tuple[int, str], Site] = {}
         self._later_wrappers: weakref.WeakValueDictionary[Site, Function] = weakref.WeakValueDictionary()
 
@@ -55,6 +56,9 @@ class PatchedEntries:
     def update(self, leave: Collection[int], guarded: Collection[int]) -> None:
         """Compiled code checks the instances of the classes whose ids are `guarded`."""
         nodes = self._catalog.nodes
+        for kind in list(self._catalog.searcher.kinds.values()):
+            if (patch_library := kind.adapter.patch) and patch_library not in self._library_patches:
+                self._library_patches[patch_library] = patch_library()
         # The first patch on a method is its innermost: a kept method's, then a stage's, then the model's own.
         entries = [entry for node in nodes for entry in node.kept]
         entries += [entry for node in sorted(nodes, key=lambda node: node.type != "stage") for entry in node.entries]
@@ -74,6 +78,8 @@ class PatchedEntries:
     def remove_all(self) -> None:
         while self._patched:
             self._patched.popitem()[1].remove()
+        while self._library_patches:
+            self._library_patches.popitem()[1]()
 
     def _put_back_on_top(self, patched: _Patched, guarded: Collection[int]) -> None:
         if patched.later and patched.later.is_displaced():

@@ -76,9 +76,11 @@ class Kind:
         self.is_compiled = bool(names & {"OptimizedModule", "ScriptModule"})
         self.rewrites_forward = "GraphModule" in names  # Whenever it is pickled or edited.
         # transformers keeps some functions as modules of `kernels`, whose `forward` loops if it is not the class's own.
-        if names & _PACKED_WEIGHTS or (self.is_module and _is_kernel_function(cls)):
-            self.entries = []
-        elif not (is_mutable_class(cls) or cls.__dictoffset__):  # A Cython type takes no patch; see `wraps`.
+        if (
+            names & _PACKED_WEIGHTS
+            or (self.is_module and _is_kernel_function(cls))
+            or not (is_mutable_class(cls) or cls.__dictoffset__)
+        ):
             self.entries = []
         elif self.is_compiled:
             self.entries = ["__call__"] if "ScriptModule" in names else ["__call__", "forward"]

@@ -14,6 +14,7 @@ from graphprof.core.recording import Gap, Metering, Recording, Weight
 from graphprof.discovery.nodes import Found
 from graphprof.meters.allocator import AllocatorPeak
 from graphprof.meters.dispatch import unwatched
+from graphprof.meters.stated import StatedCosts
 from graphprof.meters.tally import MeteredRun
 from graphprof.meters.unseen import UnseenWork
 from graphprof.meters.weights import census, weight_ids
@@ -32,7 +33,8 @@ class Meter:
         """In place, since a block may be open."""
         self.meterings: dict[int, Metering] = {}  # By path.
         self.weights: tuple[Weight, ...] | None = None
-        self.attention = self.saw_tensors = False
+        self.attention = self.saw_tensors = self.other_workers = False
+        self.stated = StatedCosts(self._nodes)
         self.outside_ops: set[str] = set()  # Those on the model's parameters that ran in no call.
         self.strays: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.stray_users: dict[int, int] = {}
@@ -67,6 +69,7 @@ class Meter:
             strays = [(self.stray_users[key], weight) for key, weight in self.strays.items()]
             usage, self.gaps = self.unseen.gaps(self.usage)
             self.weights = census(self._nodes, starts, strays, usage if ran else {}, ran, self.weights or ())
+            self.weights += self.stated.weights(starts)
 
     def completed(self, recording: Recording) -> Recording:
         """With what the meter knows besides the figures of each path."""
@@ -75,11 +78,11 @@ class Meter:
         if any(metering.calls for metering in meterings) and not used_torch:  # Then nothing is known of its compute.
             nodes = tuple(replace(node, opaque=True) for node in nodes)
         return replace(
-            recording,
-            nodes=nodes,
+            self.stated.completed(replace(recording, nodes=nodes)),
             weights=self.weights,
             outside_ops=tuple(sorted(self.outside_ops)),
             gaps=(*recording.gaps, *self.gaps),
             attention=self.attention,
+            other_workers=self.other_workers,
             allocator_peak_bytes=self.allocator.peak,
         )

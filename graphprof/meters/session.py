@@ -59,6 +59,7 @@ class Session:
         tally.calls += previous is None
         span.state = self._owners.latest[node] = MeteredCall(node, caller, run, tally)
         self._owners.claim(caller)
+        self._meter.stated.on_start(span, args, kwargs)
         return self.enter_thread()
 
     def on_end(self, span: Span, result: object) -> None:
@@ -72,6 +73,7 @@ class Session:
             return
         if self._meter.unseen.unwritten and isinstance(result, Tensor | tuple):
             self._meter.unseen.on_read(arrays_in(result))
+        self._meter.stated.on_end(span, call, result)
         # A call that returns a generator or a coroutine has made nothing yet.
         goes_on_in_result = span.flags & (SUSPENDED | RESUMED | FIRST_ITEM) == SUSPENDED
         if not goes_on_in_result and (result is not None or not span.flags & (FAILED | SUSPENDED | RESUMED)):

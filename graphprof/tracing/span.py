@@ -83,6 +83,7 @@ class Span(Struct, gc=False, eq=False):
     step: int = 0
     whole: Span | None = None  # For a step: a span that is open until the last step has ended.
     state: object = None  # The listener's.
+    batch: object = None  # The requests that a queue's worker makes this call for.
 
     def is_running(self) -> bool:
         """Whether its call is in progress, if only between two steps."""

@@ -11,6 +11,7 @@ from itertools import count
 from threading import RLock, get_ident
 from typing import cast
 
+from graphprof.tracing.batches import Batch, Worker
 from graphprof.tracing.devices import DeviceClock
 from graphprof.tracing.log import FLUSH_AFTER_RUN, FLUSH_INSIDE_RUN, Log
 from graphprof.tracing.paths import PathTable, Route, Site
@@ -54,6 +55,7 @@ class Tracer:
         # Where one run at a time is all the traffic, work that reaches a worker through a queue must be its.
         self.one_run_at_a_time = False
         self._latest_root = self.idle
+        self.partly_metered: set[int] = set()  # The nodes that ran a batch of metered and other requests.
         self._torch = loaded_torch()
         _tracers.add(self)
 
@@ -73,7 +75,11 @@ class Tracer:
         """The span for a call that is about to begin, or for the step after `previous`. None if it is not recorded."""
         if not self.active:
             return None
-        parent = parent or self.current.get()
+        parent, batch = parent or self.current.get(), None
+        if type(parent) is Worker:  # It has taken from a queue, so the call may be for other requests.
+            parent, batch = parent.parent_for(site)
+            if batch and parent.route.continues(site):
+                return None  # The calls inside it are for the batch too.
         if site.is_root and site.is_model and previous is None and self.before_request:
             self.before_request()
         route, run = parent.route.children.get(site), parent.run
@@ -100,6 +106,11 @@ class Tracer:
 
         clock = self.clock
         span = Span(route, id, parent, run, track, clock(), OPEN, flags, step, whole)
+        if batch:
+            span.batch = batch
+            batch.begin(span, self.host)
+            if batch.is_partly_metered():
+                self.partly_metered.add(site.node)
         if listener:
             listener.on_start(span, args, kwargs, previous if step else None)
         if self.one_run_at_a_time and flags & ROOT:
@@ -166,7 +177,7 @@ class Tracer:
             span.end = clock()
         self.restore(span, token)
         is_last_step = span.flags & (RESUMED | SUSPENDED) == RESUMED
-        if is_last_step or span.flags & (ROOT | UNTIMED) or len(self.log.spans) > FLUSH_INSIDE_RUN:
+        if is_last_step or span.flags & (ROOT | UNTIMED) or span.batch or len(self.log.spans) > FLUSH_INSIDE_RUN:
             self.after_end(span, result)
 
     def restore(self, span: Span, token: Token[Span] | None) -> None:
@@ -180,6 +191,9 @@ class Tracer:
         """All else that is due when a span has ended. Usually nothing is, if it has no flags."""
         if span.whole and not span.flags & SUSPENDED:
             span.whole.end = 0
+        if span.batch and isinstance(batch := span.batch, Batch):
+            span.batch = None
+            self.log.spans += batch.end(span, self.paths)
         if span.run.listener and span.id != span.parent.id:
             span.run.listener.on_end(span, result)
         ends_run = span.flags & ROOT and not span.flags & SUSPENDED
