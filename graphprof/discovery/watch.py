@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from graphprof.core.recording import NO_PARENT
+from graphprof.discovery.adapters import ENTRIES
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.places import lasting_place, local_name, owner_of
 from graphprof.patching import modulecalls
@@ -98,10 +99,11 @@ class Watch:
     def on_stray(self, weight: object) -> None:
         """An op has used a parameter that no node holds. Its module may have been entered without `__call__`."""
         frame = sys._getframe(1)
-        for thing in map(owner_of, self._frames_in_call(frame)):
-            if is_module_class(type(thing)) and any(weight is own for own in thing.parameters()):  # type: ignore[attr-defined]
-                return self._consider(thing, frame)
-        return None
+        owners: list[Any] = [owner_of(at) for at in self._frames_in_call(frame) if at.f_code.co_name in ENTRIES]
+        for owner in owners:
+            if is_module_class(type(owner)) and any(weight is own for own in owner.parameters()):
+                self._consider(owner, frame)
+                break
 
     def _frames_in_call(self, frame: FrameType | None) -> list[FrameType]:
         """From `frame` out to the method of the known model that is running, outermost first."""
