@@ -69,7 +69,8 @@ class StatedCosts:
         if (ops := self._ask(node, state, call._replace(result=result), _checked_op, "compute")) is None:
             return
         for op in ops:
-            row = metered.tally.ops.setdefault((op.name, op.output_shape, op.known), OpTally(metered.last_child))
+            key = op.name, op.output_shape, op.known, False
+            row = metered.tally.ops.setdefault(key, OpTally(metered.last_child))
             row.calls += 1
             row.macs += op.macs
             row.other_flops += op.other_flops
