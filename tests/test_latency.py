@@ -1,6 +1,7 @@
 """The profiler is not in its own figures. Here each reading of the clock takes time, so recording has a known cost."""
 
 import asyncio
+import itertools
 
 import pytest
 import torch
@@ -122,7 +123,7 @@ def test_streams_and_overlapping_calls_are_timed_from_outside_too(method):
         assert report.totals.first_item_s == pytest.approx(101e-6, rel=0.01)
 
 
-@pytest.mark.parametrize(("us", "runs"), [(1e5, 3 + 40 + 1), (10, 3 + 1 + 40 + 10 + 1)])
+@pytest.mark.parametrize(("us", "runs"), [(1e5, 1 + 3 + 40 + 1), (10, 1 + 3 + 1 + 40 + 10 + 1)])
 def test_more_runs_are_made_only_where_recording_would_show(us, runs):
     clock, calls = CostlyClock(300), []
     model = Layer(clock, 1, *tiny(clock, 5, us))
@@ -136,11 +137,10 @@ class Scheduled(Layer):
 
     def __init__(self, clock, slow_calls):
         super().__init__(clock, 100)
-        self.calls, self.slow_calls, self.stall = 0, slow_calls, Layer(clock, 1e5).spend
+        self.calls, self.slow_calls, self.stall = itertools.count(), slow_calls, Layer(clock, 1e5).spend
 
     def forward(self, x):
-        self.calls += 1
-        if self.calls in self.slow_calls:
+        if next(self.calls) in self.slow_calls:
             self.stall()
         return super().forward(x)
 
@@ -156,13 +156,10 @@ def test_one_slow_run_changes_no_other_nodes_time(slow_call):
 @pytest.mark.parametrize("every", [7, 30])
 def test_runs_that_take_other_branches_are_all_timed_alike(every):
     class Refreshing(Layer):
-        calls = 0
-
         def forward(self, x):
-            self.calls += 1
-            return super().forward(self.refresh(x) if self.calls % every == 0 else x)
+            return super().forward(self.refresh(x) if next(calls) % every == 0 else x)
 
-    clock = CostlyClock(300)
+    clock, calls = CostlyClock(300), itertools.count(1)
     model = Refreshing(clock, 1, *tiny(clock, 9))
     model.refresh = Layer(clock, 2e4)
     report = graphprof.profile(model, X, warmup=0, repeats=35, clock=clock)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -12,18 +13,22 @@ from msgspec.structs import replace
 
 from graphprof.attachment import Attachment
 from graphprof.core.errors import check_choice
+from graphprof.core.recording import Recording
 from graphprof.discovery.adapters import names_of
+from graphprof.discovery.nodes import Found
 from graphprof.oneshot.guess import guess_shape, make_up
-from graphprof.oneshot.inputs import Copier
-from graphprof.oneshot.latency import Schedule, time_runs
-from graphprof.oneshot.placement import device_waiter, input_device
-from graphprof.oneshot.state import preserved
-from graphprof.oneshot.subject import Runner, lengths_in, modules_in, needs_arguments, subject_of
+from graphprof.oneshot.inputs import Arguments, arguments_of, items_of
+from graphprof.oneshot.latency import Schedule
+from graphprof.oneshot.runs import record_runs
+from graphprof.oneshot.state import Keeper
+from graphprof.oneshot.subject import FUNCTION_CALL, Subject, modules_in, needs_arguments, subject_of
+from graphprof.oneshot.work import models_of
 from graphprof.options import checked_options
 from graphprof.report import Report
 from graphprof.tracing.shapes import describe_arguments
 
 _TRAINING = {"eval": False, "train": True, "as-is": None}
+_NEEDS_GRAD = re.compile("(not|n't) require grad")
 _PROFILER_OPTIONS = list(inspect.signature(checked_options).parameters)
 
 
@@ -47,7 +52,7 @@ def summary(
     mode: "eval" without grad, "train" with grad, or "as-is".
     options: those of `Profiler`.
     """
-    return _measure(model, args, kwargs, method, input_shape, dtype, mode, options, None)
+    return _measure(model, [args], kwargs, method, input_shape, dtype, mode, options, None)
 
 
 def profile(
@@ -59,6 +64,7 @@ def profile(
     input_shape: object = None,
     dtype: object = None,
     mode: str = "eval",
+    inputs: Iterable[object] | None = None,
     warmup: int | None = None,
     repeats: int | None = None,
     max_time_s: float | None = None,
@@ -66,12 +72,21 @@ def profile(
 ) -> Report:
     """Do as `summary` does, after warm-up and timed runs. The latency is that of the model without graphprof.
 
+    inputs: real inputs, each as `args` would take it. Each gets a timed run, and compute is their mean.
     warmup: runs that are not recorded. By default 3, or fewer if they take a fifth of the time budget.
     repeats: timed runs. By default, until the median is steady or `max_time_s` (5) has passed. Where timing every
         layer would slow the model down, a few more runs find how the time divides among the layers.
     """
     schedule = Schedule.checked(warmup, repeats, max_time_s)
-    return _measure(model, args, kwargs, method, input_shape, dtype, mode, options, schedule)
+    items = [args]
+    if inputs is not None:
+        if type(args) is not tuple or args or input_shape is not None:
+            raise ValueError("pass one of an input, inputs and input_shape")
+        if max_time_s is not None:
+            raise ValueError("max_time_s does not apply to inputs, which all run: pass fewer, or repeats=")
+        items = items_of(inputs, repeats)
+        schedule = schedule._replace(repeats=repeats or len(items))
+    return _measure(model, items, kwargs, method, input_shape, dtype, mode, options, schedule)
 
 
 @contextmanager
@@ -88,7 +103,7 @@ def _explaining(made_up: str) -> Iterator[None]:
 
 def _measure(
     model: object,
-    args: object,
+    inputs: Sequence[object],
     kwargs: Mapping[str, object] | None,
     method: str | None,
     input_shape: object,
@@ -102,8 +117,8 @@ def _measure(
         check_choice("option", option, ["kwargs", "method", "input_shape", "dtype", "mode", *_PROFILER_OPTIONS])
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a mapping, not a {type(kwargs).__name__}: several arguments go in one tuple")
-    # A named tuple, such as a PackedSequence, is a value of its own.
-    arguments = args if type(args) is tuple else (args,), dict(kwargs or {})
+    items = [arguments_of(args, kwargs) for args in inputs]
+    arguments = items[0]
     subject = subject_of(model, method, arguments)
     root, entry = subject.calls[0]
     if input_shape is not None and arguments[0]:
@@ -119,37 +134,49 @@ def _measure(
     if modules_given := modules_in(subject, arguments):
         settings["dependencies"] = {**modules_given, **(options.get("dependencies") or {})}
 
-    with ExitStack() as stack:
-        attachment = stack.enter_context(closing(Attachment.of(subject.model, checked_options(**settings))))
-        runner = stack.enter_context(closing(Runner()))
-        attachment.tracer.one_run_at_a_time = True
-        nodes = attachment.catalog.nodes
-        modules = [module for node in nodes for _, module in node.modules()]
-        if input_shape is None and not any(arguments) and needs_arguments(root, entry):
-            input_shape = guess_shape(root, entry)
-            if input_shape is None:
-                raise ValueError(f"cannot guess an input for {nodes[0].name}: pass one, or input_shape= and dtype=")
-        grad = torch.is_grad_enabled() if mode == "as-is" else mode == "train"
-        with preserved(modules, _TRAINING[mode]), torch.set_grad_enabled(grad):
-            made_up = ""
-            if input_shape is not None:
-                positional, named = make_up(root, modules, input_shape, dtype)
-                made_up, arguments = (describe_arguments(positional, named), (positional, {**arguments[1], **named}))
-            wait_for_devices = device_waiter(nodes)
-            copy = Copier(
-                input_device(root, nodes), [node.model() for node in nodes], lengths_in(root, entry, arguments)
-            )
+    checked = checked_options(**settings)
+    grad = torch.is_grad_enabled() if mode == "as-is" else mode == "train"
 
-            def run(from_outside: bool) -> None:
-                for holder, name in subject.calls:
-                    target = holder if name == "__call__" else getattr(holder, name)
-                    runner(attachment.as_root_call(holder, target) if from_outside else target, *copy(arguments))
-                wait_for_devices()
+    def record(grad: bool) -> Recording:
+        keeper = Keeper(_TRAINING[mode], [checked.clock])
+        # The patches come off before the models are put back, which then compare as they are.
+        with keeper.preserving(), closing(Attachment.of(subject.model, checked)) as attachment:
+            attachment.tracer.one_run_at_a_time = True
+            nodes = attachment.catalog.nodes
+            keeper.add(_state_holders(subject, models_of(nodes)))
+            made_up, given = "", items
+            if (made := _made_up(root, entry, nodes, arguments, input_shape, dtype)) is not None:
+                made_up, given = describe_arguments(*made), [(made[0], {**arguments[1], **made[1]})]
+            with torch.set_grad_enabled(grad), _explaining(made_up):
+                recording = record_runs(attachment, keeper, subject, given, schedule)
+        return replace(recording, made_up_input=bool(made_up))
 
-            with _explaining(made_up):
-                timings, timeline = time_runs(attachment, run, schedule) if schedule else ({}, ())
-                attachment.patch()
-                with attachment.metering():
-                    run(False)
-            recording = attachment.recording(timings, timeline)  # While the modules are in the mode that they ran in.
-    return Report(replace(recording, made_up_input=bool(made_up)))
+    try:
+        return Report(record(grad))
+    except (RuntimeError, ValueError) as error:
+        if grad or not _NEEDS_GRAD.search(str(error)):
+            raise
+        if mode == "as-is":
+            raise RuntimeError(f'the model needs grad, which is off, and mode="as-is" keeps it so ({error})') from error
+    return Report(record(True))  # It differentiates as it predicts, as a model of forces does.
+
+
+def _state_holders(subject: Subject, models: list[object]) -> list[object]:
+    """Of what a function names, only models and optimizers are put back. Its other variables are the program's."""
+    holder, method = subject.calls[0]
+    if method != FUNCTION_CALL:
+        return models
+    optimizers = [value for value in vars(holder).values() if isinstance(value, torch.optim.Optimizer)]
+    return [model for model in models if model is not holder] + optimizers
+
+
+def _made_up(
+    root: object, method: str, nodes: list[Found], arguments: Arguments, input_shape: object, dtype: object
+) -> Arguments | None:
+    if input_shape is None and not any(arguments) and needs_arguments(root, method):
+        input_shape = guess_shape(root, method)
+        if input_shape is None:
+            raise ValueError(f"cannot guess an input for {nodes[0].name}: pass one, or input_shape= and dtype=")
+    if input_shape is None:
+        return None
+    return make_up(root, [module for node in nodes for _, module in node.modules()], input_shape, dtype)

@@ -3,18 +3,64 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from itertools import islice
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 
-from graphprof.tracing.objects import state_of
+from graphprof.tracing.objects import SCALARS, state_of
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 _MAX_NESTING = 64
+_MOST_ITEMS, _MOST_PARTS = 100_000, 100_000
+_CODE = (nn.Module, type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, partial)
+
+
+def arguments_of(args: object, kwargs: Mapping[str, object] | None) -> Arguments:
+    # A named tuple, such as a PackedSequence, is a value of its own.
+    return args if type(args) is tuple else (args,), dict(kwargs or {})
+
+
+def items_of(inputs: object, most: int | None) -> list[object]:
+    """The first `most` of the items given as `inputs=`, or all."""
+    if isinstance(inputs, str | bytes | Mapping | torch.Tensor | np.ndarray) or not _is_iterable(inputs):
+        kind = type(inputs).__name__
+        raise TypeError(f"inputs must be a list or another iterable of inputs, not a {kind}: pass one input as args")
+    items = list(islice(cast(Iterable[object], inputs), most or _MOST_ITEMS + 1))
+    if not items:
+        raise ValueError("inputs is empty")
+    if most is None and len(items) > _MOST_ITEMS:
+        raise ValueError(f"inputs has more than {_MOST_ITEMS:,} items: say how many to use with repeats=")
+    return items
+
+
+def _is_iterable(thing: object) -> bool:
+    """Without asking for an iterator, which would start a data loader's workers."""
+    return hasattr(type(thing), "__iter__") or hasattr(type(thing), "__getitem__")
+
+
+def _held_by(value: object, memo: dict[int, Any]) -> list[object]:
+    """The arrays and packed sequences in an object. Its modules are put in `memo`, so that no copy is made of them."""
+    arrays: list[object] = []
+    reached, seen = [value], {id(value)}
+    for thing in islice(reached, _MOST_PARTS):
+        if isinstance(thing, torch.Tensor | np.ndarray | nn.utils.rnn.PackedSequence):
+            arrays.append(thing)
+        elif isinstance(thing, _CODE):
+            memo.update({id(thing): thing} if isinstance(thing, nn.Module) else {})
+        elif id(thing) not in memo:
+            items = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, list | tuple) else ()
+            for item in (*items, *state_of(thing).values()):
+                if type(item) not in SCALARS and id(item) not in seen:
+                    seen.add(id(item))
+                    reached.append(item)
+    return arrays
 
 
 class Copier:
@@ -59,11 +105,13 @@ class Copier:
             if id(value) not in self._items:
                 self._items[id(value)] = list(value)
             return iter([self._copy(item, memo, depth) for item in self._items[id(value)]])
-        if callable(value) or type(value) is object:
+        if isinstance(value, _CODE) or type(value) is object:
             return value
-        for item in state_of(value).values():  # Records and batch encodings: their tensors move too.
-            if isinstance(item, torch.Tensor | dict | list | tuple):
-                self._copy(item, memo, depth)
+        held = _held_by(value, memo)
+        if callable(value) and not held:  # A callback, not data.
+            return value
+        for item in held:  # Records, graphs and batch encodings: their tensors move too.
+            self._copy(item, memo, depth)
         with suppress(TypeError, RuntimeError, copy.Error):  # A lock or a connection goes as it is.
             return copy.deepcopy(value, memo)
         return value

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import math
 from bisect import insort
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from itertools import cycle
 from typing import NamedTuple
 
 from graphprof.attachment import Attachment
@@ -25,8 +26,12 @@ _LEAST_RUNS, _STEADY_RUNS, _MOST_RUNS = 3, 15, 1_000
 _STEADY_ERROR = 0.01
 _DEEPER_SHARE, _DEEPER_RUNS = 0.25, 10  # A deeper pass has this share of the runs, or this many if that is more.
 
-# Runs the model once. Its argument says to time the root from outside, as it has no wrapper.
-RunOnce = Callable[[bool], None]
+
+class Workload(NamedTuple):
+    prepare: Callable[[], None]  # Comes before each run, and is not timed.
+    run: Callable[[int, bool], None]  # Takes an input's index, and whether to time the root from outside.
+    items: Sequence[int]  # The inputs to time. Each pass goes round them, so that all passes see the same data.
+    only_once: bool = False  # The model remembers its inputs. Then there is one pass, and the warm-up has input 0.
 
 
 class Schedule(NamedTuple):
@@ -46,39 +51,44 @@ class Schedule(NamedTuple):
         return cls(warmup, repeats, (max_time_s or _MAX_TIME_S) * 1e9)
 
 
-def time_runs(attachment: Attachment, run: RunOnce, schedule: Schedule) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
+def time_runs(
+    attachment: Attachment, workload: Workload, schedule: Schedule
+) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
     """The timings by path, and the kept runs of the deepest pass."""
     with closing(Progress()) as progress:
-        return _Timer(attachment, run, schedule, progress).measure()
+        return _Timer(attachment, workload, schedule, progress).measure()
 
 
 class _Timer:
-    def __init__(self, attachment: Attachment, run: RunOnce, schedule: Schedule, progress: Progress) -> None:
-        self._attachment, self._run, self._schedule, self._progress = attachment, run, schedule, progress
+    def __init__(self, attachment: Attachment, workload: Workload, schedule: Schedule, progress: Progress) -> None:
+        self._attachment, self._workload, self._schedule, self._progress = attachment, workload, schedule, progress
         self._clock = attachment.tracer.host
+        self._items = cycle([0] if workload.only_once else workload.items)
 
     def measure(self) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
         attachment, budget_ns = self._attachment, self._schedule.budget_ns
         self._warm_up()
         attachment.catch_up()
+        attachment.patch()
         attachment.follow_changes()
-        attachment.reset()
-        first_ns = self._once("timed run 1")
+        self._begin_pass()
+        first = sorted(self._once(f"timed run {done + 1}") for done in range(len(self._workload.items)))
+        first_ns = sum(first)
         trial, _ = attachment.timed(with_timeline=False)
         tree = self._tree()
-        depths = tree.plan(trial)
+        depths = [] if self._workload.only_once else tree.plan(trial)
         if not depths:
-            self._main_pass([first_ns], budget_ns - first_ns)
+            self._main_pass(first, budget_ns - first_ns)
             return attachment.timed()
 
         attachment.patch(leave=tree.nodes_only_below(depths[0], trial))
-        attachment.reset()
+        self._begin_pass()
         runs = self._main_pass([], budget_ns * (1 - _DEEPER_SHARE) - first_ns, from_outside=depths[0] == 0)
         passes, timeline = [attachment.timed(with_timeline=False)[0]], tuple[Run, ...]()
         for leave in (*(tree.nodes_only_below(depth, trial) for depth in depths[1:]), ()):
             attachment.patch(leave=leave)
             for _ in range(2):
-                attachment.reset()
+                self._begin_pass()
                 self._deeper_pass(runs, budget_ns * _DEEPER_SHARE / len(depths))
                 timings, timeline = attachment.timed(with_timeline=not leave)
                 if not self._tree().has_stalled(timings, passes[0]):
@@ -87,7 +97,7 @@ class _Timer:
 
         tree = self._tree()
         if tree.take_other_branches(trial, passes):
-            attachment.reset()
+            self._begin_pass()
             self._main_pass([], budget_ns / 2)
             return attachment.timed()
         combined = passes.pop()
@@ -95,17 +105,25 @@ class _Timer:
             combined = tree.combine(shallower, combined, depth)
         return combined, timeline
 
+    def _begin_pass(self) -> None:
+        tracer = self._attachment.tracer
+        tracer.log.reset(tracer.timed_run())
+        self._items = cycle(self._workload.items)
+
     def _tree(self) -> CallTree:
         return CallTree(self._attachment.tracer.paths.snapshot(), self._attachment.catalog.nodes)
 
     def _once(self, label: str, from_outside: bool = False) -> int:
         self._progress.show(label)
+        self._workload.prepare()
         start = self._clock()
-        self._run(from_outside)
+        self._workload.run(next(self._items), from_outside)
         return self._clock() - start
 
     def _warm_up(self) -> None:
-        """Nothing is patched yet, so what compiles itself now does so as it would without graphprof."""
+        """With no patch on, so that what compiles itself now does so as it would without graphprof."""
+        self._attachment.patch(leave=range(len(self._attachment.catalog.nodes)))
+        self._attachment.catalog.remove_stand_ins()
         warmup, spent_ns = self._schedule.warmup, 0
         for done in range(_WARMUP if warmup is None else warmup):
             spent_ns += self._once(f"warm-up run {done + 1}")
@@ -122,6 +140,7 @@ class _Timer:
 
     def _deeper_pass(self, main_runs: int, budget_ns: float) -> None:
         runs = max(min(main_runs, _DEEPER_RUNS), int(main_runs * _DEEPER_SHARE))
+        runs += -runs % len(self._workload.items)
         for done in range(runs):
             budget_ns -= self._once(f"timing layers, run {done + 1} of {runs}")
             if budget_ns < 0 and not self._schedule.repeats:

@@ -1,108 +1,140 @@
-"""Running a model without leaving a mark on it."""
+"""Running models in a given mode without leaving a mark on them."""
 
 from __future__ import annotations
 
-import operator
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from graphprof.meters.memory import PLAIN
-from graphprof.oneshot.placement import forked_random_state
+from graphprof.discovery.kinds import Kinds
+from graphprof.meters.dispatch import before_write, unwatched, watch_ops
+from graphprof.oneshot.randomness import OtherThreads, rewinding
+from graphprof.oneshot.saved import Saved, restore_all
+from graphprof.oneshot.snapshot import Change, Snapshot
 
 
-def _set_training(module: nn.Module, training: bool) -> None:
-    """Not through `train()`, whose overrides may merge or rescale weights."""
+def _has_own_mode_switch(cls: type[nn.Module]) -> bool:
+    return cls.train is not nn.Module.train or cls.eval is not nn.Module.eval
+
+
+def _set_flag(module: nn.Module, training: bool) -> None:
     if "training" in module.__dict__:
         module.__dict__["training"] = training
     else:
         module.training = training
 
 
-def _has_values(tensor: Any) -> bool:
-    real = type(tensor) is torch.Tensor or (tensor is not None and not nn.parameter.is_lazy(tensor))
-    return real and not tensor.is_meta
+def _switch(module: nn.Module, training: bool) -> None:
+    """An override may merge or rescale weights, so its writes are watched."""
+    with watch_ops(lambda *_: None):
+        try:
+            module.train() if training else module.eval()
+        except NotImplementedError:  # An exported program has its mode built in.
+            for part in module.modules():
+                _set_flag(part, training)
 
 
-class _Snapshot:
-    """The attributes of some modules, and the values of their buffers."""
+class Keeper:
+    """Sets the mode of the models that it is given, at any time, and later puts back all that they were."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules, self._classes = modules, list(map(type, modules))
-        self._states = list(map(dict.copy, map(vars, modules)))
-        self._buffers: list[dict[str, Any]] = [dict(module._buffers.items()) for module in modules]
+    def __init__(self, training: bool | None, ignored: Sequence[object]) -> None:
+        self._training, self._ignored, self._kinds = training, ignored, Kinds()
+        self._models: dict[int, object] = {}
+        self._flags: list[tuple[nn.Module, bool]] = []
+        self._switched: list[tuple[nn.Module, bool]] = []
+        self._others, self._lock = OtherThreads(), threading.RLock()
+        self.original = Snapshot(self._kinds, ignored)
+        self.start: Snapshot | None = None  # What each run starts from.
+        self._trial: Snapshot | None = None
+
+    def add(self, models: Iterable[object]) -> None:
+        with self._lock, unwatched():
+            new = [model for model in models if id(model) not in self._models]
+            self._models.update(zip(map(id, new), new, strict=True))
+            self.original.add(new)
+            self._set_mode([model for model in new if issubclass(type(model), nn.Module)])
+            for snapshot in self._snapshots()[1:]:
+                snapshot.add(new)
+
+    def _set_mode(self, modules: list[Any]) -> None:
+        if (training := self._training) is None:
+            return
         # A frozen TorchScript module has no flag.
-        self.flags = [getattr(module, "training", None) for module in modules]
-        held = [(at, tensor) for at, buffers in enumerate(self._buffers) if buffers for tensor in buffers.values()]
-        # An embedding with a `max_norm` rescales its weight as it is read.
-        held += [(at, modules[at].weight) for at, state in enumerate(self._states) if state.get("max_norm") is not None]
-        self._values = [(at, tensor, alias := tensor.data, alias.clone()) for at, tensor in held if _has_values(tensor)]
+        wrong = [module for module in modules if getattr(module, "training", training) != training]
+        if not any(map(_has_own_mode_switch, set(map(type, modules)))):
+            for module in wrong:
+                self._flags.append((module, not training))
+                _set_flag(module, training)
+        elif wrong:
+            self._flags += [(module, module.training) for module in modules if hasattr(module, "training")]
+            inner = {id(child) for module in modules for child in module.children()}
+            wrong_ids = set(map(id, wrong))
+            for top in modules:
+                if id(top) not in inner and not wrong_ids.isdisjoint(map(id, top.modules())):
+                    self._switched.append((top, top.training))
+                    _switch(top, training)
 
-    def restore(self) -> None:
-        """A tensor goes back with the attributes that may describe it, such as a cache's length, or not at all.
+    def _snapshots(self) -> list[Snapshot]:
+        return [snapshot for snapshot in (self.original, self.start, self._trial) if snapshot]
 
-        Other attributes stay as the run left them, since they may describe changes that it made to parameters.
-        """
-        modules = self._modules
-        for module, training in zip(modules, self.flags, strict=True):
-            if training is not None and module.__dict__.get("training") is not training:
-                _set_training(module, training)
-        changed = {at for at, tensor, alias, values in self._values if _restore(tensor, alias, values)}
-        changed.update(_differing(self._states, list(map(vars, modules))))
-        changed.update(_differing(self._buffers, [module._buffers for module in modules]))
-        for at in changed:
-            if type(modules[at]) is self._classes[at]:  # A lazy module cannot go back.
-                _put_back(self._states[at], vars(modules[at]))
-                _put_back(self._buffers[at], modules[at]._buffers)
+    def begin(self) -> None:
+        """Runs start from the present state."""
+        self.start = self._snapshot()
 
+    def _snapshot(self) -> Snapshot:
+        snapshot = Snapshot(self._kinds, self._ignored)
+        snapshot.add(self._models.values())
+        return snapshot
 
-def _put_back(before: dict[str, Any], now: Any) -> None:
-    for name in [name for name, _ in now.items() if name not in before]:
-        del now[name]
-    for name, value in before.items():
-        now[name] = value
+    @contextmanager
+    def trying(self) -> Iterator[Snapshot]:
+        """Gives a snapshot of the present state, which can become `start`."""
+        self._trial = self._snapshot()
+        try:
+            yield self._trial
+        finally:
+            self._trial = None
 
+    def changes(self, snapshot: Snapshot) -> list[Change]:
+        """A plain object's are left out while the program's other threads run, since those may have made them."""
+        return snapshot.changes(modules_only=self._others.ran_the_program())
 
-def _differing(before: list[dict[str, Any]], after: list[Any]) -> Iterator[int]:
-    """The positions of the mappings in which a tensor has been put in or taken out."""
-    olds, news = (chain.from_iterable(map(operator.methodcaller("values"), side)) for side in (before, after))
-    if list(map(len, before)) == list(map(len, after)) and all(map(operator.is_, olds, news)):
-        return
-    for at, (was, now) in enumerate(zip(before, after, strict=True)):
-        if len(was) != len(now) or not all(map(operator.is_, was.values(), now.values())):
-            pairs = [(was.get(name), value) for name, value in now.items()]
-            if any(old is not new and (torch.is_tensor(old) or torch.is_tensor(new)) for old, new in pairs):
-                yield at
+    def restore(self, snapshot: Snapshot) -> list[Saved]:
+        """Gives what had changed."""
+        restore_all(changed := [change.saved for change in self.changes(snapshot)])
+        return changed
 
+    def _before_write(self, target: Any) -> None:
+        if type(target) in (list, tuple):
+            for tensor in target:
+                self._before_write(tensor)
+        elif isinstance(target, Tensor):
+            with self._lock, torch._C.DisableTorchFunction():
+                for saved in [saved for snapshot in self._snapshots() for saved in snapshot.uncopied_under(target)]:
+                    with unwatched():
+                        saved.copy(to_host=True)  # A GPU may have no room for it.
 
-@contextmanager
-def preserved(modules: Sequence[nn.Module], training: bool | None) -> Iterator[None]:
-    """Set the training flags, then put them back, with the modules' tensors and the random streams."""
-    snapshot = _Snapshot(modules)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with forked_random_state():
-            for module, flag in zip(modules, snapshot.flags, strict=True):
-                if flag is not training and None not in (flag, training):
-                    _set_training(module, bool(training))
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        snapshot.restore()
+    @contextmanager
+    def preserving(self) -> Iterator[None]:
+        before_write.append(self._before_write)
+        try:
+            with rewinding(self._others):
+                try:
+                    yield
+                finally:
+                    self.start = None
+                    self._put_back()
+        finally:
+            before_write.remove(self._before_write)
 
-
-def _restore(tensor: torch.Tensor, alias: torch.Tensor, values: torch.Tensor) -> bool:
-    """Writing through an alias leaves the version counter, and so any pending backward pass, as it was."""
-    dense = type(tensor) in PLAIN and tensor.layout is torch.strided
-    if dense and tensor.is_set_to(alias) and torch.equal(alias, values):
-        return False
-    with torch.inference_mode(alias.is_inference()):
-        tensor.data = alias.copy_(values) if not dense or 0 not in alias.stride() else values
-    return True
+    def _put_back(self) -> None:
+        for module, training in self._switched:  # It may have done what no snapshot covers.
+            with suppress(Exception):
+                _switch(module, training)
+        self.restore(self.original)
+        for module, training in self._flags:
+            _set_flag(module, training)

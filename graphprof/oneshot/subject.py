@@ -1,24 +1,28 @@
-"""What a one-call door runs: a model or a function, by one of its methods, to the end of its result."""
+"""What a one-call door runs: a model or a function, and by which of its methods."""
 
 from __future__ import annotations
 
-import asyncio
+import dis
 import functools
 import inspect
 import re
 import sys
-from collections import deque
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from itertools import pairwise
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from graphprof.discovery.adapters import adapter_for
 from graphprof.discovery.kinds import Kind
 from graphprof.discovery.roots import are_roots, no_entry
 from graphprof.oneshot.inputs import Arguments
+
+FUNCTION_CALL = "<call>"
+# The methods that take a whole request come before those that are usually one step of it.
+_CUSTOMARY = ("__call__", "predict", "invoke", "generate", "infer", "rerank", "embed", "encode", "transform", "forward")
 
 
 class Subject(NamedTuple):
@@ -85,19 +89,87 @@ def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
         if method is not None:
             raise ValueError(f"a function has no method {method!r}: leave `method` out")
         holder = type("function", (), {})()
-        vars(holder).update({**_captured(model), **_by_name(model, arguments), "<call>": model})
+        vars(holder).update({**_captured(model), **_by_name(model, arguments), FUNCTION_CALL: model})
         name = getattr(getattr(model, "func", model), "__name__", "function")
-        return Subject(holder, [(holder, "<call>")], name, ("<call>",))
+        return Subject(holder, [(holder, FUNCTION_CALL)], name, (FUNCTION_CALL,))
     roots = list(model.values()) if are_roots(model) else [model]
-    return Subject(model, [(root, method or _main_method(root)) for root in roots], None, (method,) if method else ())
+    return Subject(
+        model, [(root, method or _main_method(root, arguments)) for root in roots], None, (method,) if method else ()
+    )
 
 
-def _main_method(model: object) -> str:
+def _main_method(model: object, arguments: Arguments) -> str:
+    """The entry that users call: the first by custom of those that can take these arguments."""
     kind = Kind(type(model))
     entries = kind.entries_of(model)
     if not entries and not isinstance(model, type):
         raise no_entry("the model", model, "method=...")
-    return kind.adapter.main or ("__call__" if not entries or (kind.is_module and "forward" in entries) else entries[0])
+    if kind.adapter.default_method or not entries:
+        return kind.adapter.default_method or "__call__"
+    if kind.is_module:
+        entries = list(dict.fromkeys("__call__" if entry == "forward" else entry for entry in entries))
+    if len(entries) == 1:
+        return entries[0]
+    entries.sort(key=lambda entry: _CUSTOMARY.index(entry) if entry in _CUSTOMARY else len(_CUSTOMARY))
+    fitting = [entry for entry in entries if _accepts(_target(model, entry), arguments)] or entries
+    if kind.is_module and fitting[0] == "__call__" and _is_text(arguments):
+        # Text goes to the method that prepares it for `forward`, unless `forward` does that itself.
+        forward = _target(model, "__call__")
+        outer = [entry for entry in fitting[1:] if entry not in _names_in(forward)]
+        fitting = [entry for entry in outer if _calls_its_module(_target(model, entry))] + fitting
+    return fitting[0]
+
+
+def _code_of(method: Any) -> CodeType | None:
+    return getattr(inspect.unwrap(method), "__code__", None) if method else None
+
+
+def _names_in(method: Any) -> tuple[str, ...]:
+    return code.co_names if (code := _code_of(method)) else ()
+
+
+def _calls_its_module(method: Any) -> bool:
+    """Whether it names `forward`, or uses `self` for more than its attributes, as in `self(x)`."""
+    if (code := _code_of(method)) is None or not code.co_argcount:
+        return False
+    steps = pairwise(dis.get_instructions(code))
+    uses = (after for load, after in steps if load.opname.startswith("LOAD_") and load.argval == code.co_varnames[0])
+    return "forward" in code.co_names or any(not use.opname.endswith(("_ATTR", "_METHOD")) for use in uses)
+
+
+def _is_text(arguments: Arguments) -> bool:
+    first = next(iter(arguments[0]), None)
+    return isinstance(first[0] if type(first) is list and first else first, str)
+
+
+def _accepts(method: Any, arguments: Arguments) -> bool:
+    """With no arguments given they will be made up, and any method that is implemented may do."""
+    if method is None or _names_in(method)[:1] == ("NotImplementedError",):
+        return False
+    try:
+        signature = _signature(method)
+    except (TypeError, ValueError):
+        return True
+    try:
+        (signature.bind if any(arguments) else signature.bind_partial)(*arguments[0], **arguments[1])
+    except TypeError:
+        return False
+    return True
+
+
+def method_name(root: object, method: str) -> str:
+    """As a report shows it. Calling a torch module is known as its `forward`, and a function has no method."""
+    if method == "__call__" and isinstance(root, torch.nn.Module) and "forward" in Kind(type(root)).entries:
+        return "forward"
+    return "" if method == FUNCTION_CALL else method
+
+
+def callable_of(model: Any, method: str) -> Callable[..., object]:
+    """What a run calls. Ask for each run, since wrappers come and go."""
+    adapter = adapter_for(type(model))
+    if adapter and adapter.default_call and method == adapter.default_method:
+        return functools.partial(adapter.default_call, model)
+    return cast(Callable[..., object], model if method == "__call__" else getattr(model, method))
 
 
 def _target(model: object, method: str) -> Any:
@@ -130,50 +202,3 @@ def needs_arguments(model: object, method: str) -> bool:
         return True
     required = any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
     return required or (isinstance(model, torch.nn.Module) and bool(parameters))
-
-
-class Runner:
-    """Calls a method and consumes what it returns. Async work shares one event loop across runs."""
-
-    def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    def __call__(self, target: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
-        result = target(*args, **kwargs)
-        if inspect.isgenerator(result):
-            deque(result, maxlen=0)
-        elif inspect.isawaitable(result) or inspect.isasyncgen(result):
-            self._complete(_consume(result, torch.is_grad_enabled()))
-
-    def _complete(self, work: Any) -> None:
-        loop = self._loop = self._loop or asyncio.new_event_loop()
-        if asyncio._get_running_loop() is None:
-            loop.run_until_complete(work)
-        else:  # A notebook's loop is running on this thread.
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(loop.run_until_complete, work).result()
-
-    def close(self) -> None:
-        if self._loop is not None:
-            self._complete(_wind_down())
-            self._loop.close()
-
-
-async def _consume(result: object, grad: bool) -> None:
-    with torch.set_grad_enabled(grad):
-        while inspect.isawaitable(result):
-            result = await result
-        if inspect.isasyncgen(result):
-            async for _ in result:
-                pass
-        elif inspect.isgenerator(result):
-            deque(result, maxlen=0)
-
-
-async def _wind_down() -> None:
-    await asyncio.sleep(0)  # Lets the loop begin closing the generators that were dropped.
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
-    await asyncio.get_running_loop().shutdown_asyncgens()

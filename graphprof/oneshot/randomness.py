@@ -1,0 +1,109 @@
+"""Putting random streams back, without making another thread draw the same numbers twice."""
+
+from __future__ import annotations
+
+import pickle
+import random
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphprof.oneshot.saved import Saved
+
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "<frozen", sysconfig.get_path("stdlib"))
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+class OtherThreads:
+    """Tells whether the threads that exist now have done anything since.
+
+    One that still waits in the same call of the standard library has not. Of any other we must assume that it has.
+    """
+
+    def __init__(self) -> None:
+        self._before = sys._current_frames()
+        del self._before[threading.get_ident()]
+
+    def _active(self) -> list[tuple[int, FrameType]]:
+        now = sys._current_frames() if self._before else {}
+        return [
+            (thread, frame)
+            for thread, before in self._before.items()
+            if now.get(thread) is not before or _package(before) not in sys.stdlib_module_names
+            for frame in (before, now.get(thread, before))
+        ]
+
+    def ran(self) -> bool:
+        return bool(self._active())
+
+    def ran_the_program(self) -> bool:
+        """Leaves out the threads that libraries keep for themselves, as a notebook's kernel does."""
+        for thread, top in self._active():
+            frame: FrameType | None = top
+            while frame and any(folder in frame.f_code.co_filename for folder in _LIBRARY_FOLDERS):
+                frame = frame.f_back
+            if frame or thread == threading.main_thread().ident:
+                return True
+        return False
+
+
+@contextmanager
+def rewinding(others: OtherThreads) -> Iterator[None]:
+    """The global streams go back, unless `others` may have drawn from them. Libraries use Python's for their ids."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    try:
+        yield
+    finally:
+        if not others.ran():
+            random.setstate(python_state)
+        if not others.ran_the_program():
+            np.random.set_state(numpy_state)
+            torch.set_rng_state(torch_state)
+            if gpu_states:
+                torch.cuda.set_rng_state_all(gpu_states)
+
+
+def is_generator(cls: type) -> bool:
+    return cls in (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+class SavedGenerator(Saved):
+    """A stream that a model has to itself."""
+
+    __slots__ = ("_state",)
+
+    def __init__(self, generator: Any) -> None:
+        self.thing = generator
+        self._state = self._read()
+
+    def _read(self) -> Any:
+        generator = self.thing
+        if isinstance(generator, np.random.Generator):
+            return generator.bit_generator.state
+        return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+    def has_changed(self) -> bool:
+        now = self._read()
+        return (
+            not torch.equal(now, self._state)
+            if torch.is_tensor(now)
+            else pickle.dumps(now) != pickle.dumps(self._state)
+        )
+
+    def restore(self) -> None:
+        generator = self.thing
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = self._state
+        else:
+            (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(self._state)

@@ -1,0 +1,74 @@
+"""All the runs of one `summary` or `profile`, in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
+
+from msgspec.structs import replace
+
+from graphprof.attachment import Attachment
+from graphprof.core.recording import Gap, Recording, Run, Timing
+from graphprof.oneshot.inputs import Arguments, Copier
+from graphprof.oneshot.latency import Schedule, Workload, time_runs
+from graphprof.oneshot.meta import META, is_on_meta, running_on_meta, unfused_kernels
+from graphprof.oneshot.placement import device_waiter, input_device
+from graphprof.oneshot.runner import Runner
+from graphprof.oneshot.state import Keeper
+from graphprof.oneshot.subject import Subject, callable_of, lengths_in, method_name
+from graphprof.oneshot.work import MeteredRuns
+
+_LEAST_TO_SHARE = 3  # Inputs. The first is spent on finding that the model remembers.
+
+
+def record_runs(
+    attachment: Attachment, keeper: Keeper, subject: Subject, items: Sequence[Arguments], schedule: Schedule | None
+) -> Recording:
+    nodes, (root, entry) = attachment.catalog.nodes, subject.calls[0]
+    on_meta, wait_for_devices = is_on_meta(nodes), device_waiter(nodes)
+    lengths = [value for item in items for value in lengths_in(root, entry, item)]
+    copy = Copier(META if on_meta else input_device(root, nodes), [node.model() for node in nodes], lengths)
+
+    with closing(Runner()) as runner, running_on_meta() if on_meta else nullcontext():
+
+        def run(item: int, from_outside: bool = False) -> None:
+            for holder, name in subject.calls:
+                target = callable_of(holder, name)
+                runner(attachment.as_root_call(holder, target) if from_outside else target, *copy(items[item]))
+            wait_for_devices()
+
+        def prepare() -> None:
+            if metered.prepare():
+                wait_for_devices()
+
+        metered = MeteredRuns(attachment, keeper, run)
+        timed: tuple[Mapping[int, Timing], tuple[Run, ...]] = {}, ()
+        if schedule is None:
+            metered.count()
+        else:
+            metered.settle()
+            every = range(len(items))
+            # A cache that we cannot empty leaves each input good for one run: half are counted, and half timed.
+            shared = len(items) >= _LEAST_TO_SHARE and schedule.repeats == len(items) and metered.remembers()
+            metered.meter(every[2::2] if shared else every[1:])
+            workload = Workload(prepare, run, every[1::2] if shared else every, only_once=shared)
+            timed = time_runs(attachment, workload, schedule._replace(repeats=len(items) // 2) if shared else schedule)
+            metered.finish(check=not shared)
+
+        attachment.gaps.update(_lost_values(attachment, keeper))
+        recording = attachment.recording(*timed)  # While the modules are in the mode that they ran in.
+    if on_meta:
+        recording = replace(recording, gaps=(*recording.gaps, *unfused_kernels(recording, nodes)))
+    methods = {attachment.catalog.index_of(holder): method_name(holder, name) for holder, name in subject.calls}
+    named = [replace(node, method=methods[at]) if at in methods else node for at, node in enumerate(recording.nodes)]
+    return replace(recording, nodes=tuple(named))
+
+
+def _lost_values(attachment: Attachment, keeper: Keeper) -> list[Gap]:
+    gaps = []
+    for owner in keeper.original.lost():
+        index = attachment.catalog.index_of(owner)
+        name = "" if index is None else attachment.catalog.nodes[index].name
+        text = f"A tensor of {name or 'the model'} was written where no op is watched, and stays so: profile a copy."
+        gaps.append(Gap("changed_model", name, text))
+    return gaps

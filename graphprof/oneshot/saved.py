@@ -1,0 +1,250 @@
+"""Saved states of single objects. Each can tell whether its object has changed, and put it back."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from itertools import chain
+from operator import is_
+from types import MemberDescriptorType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphprof.patching.instances import unpatched
+from graphprof.patching.standins import original_of
+from graphprof.tracing.objects import builtin_base, state_of
+
+_ABSENT = object()
+
+
+def _identical(before: Collection[object], now: Collection[object]) -> bool:
+    """Our stand-ins for kept methods are no change."""
+    return len(before) == len(now) and (
+        all(map(is_, before, now)) or all(map(is_, map(original_of, before), map(original_of, now)))
+    )
+
+
+class Saved:
+    __slots__ = ("thing",)
+    thing: Any
+
+    def has_changed(self) -> bool:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def gained(self) -> list[object]:
+        """The values that the object holds now and did not before."""
+        return []
+
+
+class SavedAttributes(Saved):
+    """They go back one by one, which leaves our wrappers in place."""
+
+    __slots__ = ("_before", "cls")
+
+    def __init__(self, thing: object) -> None:
+        self.thing, self.cls = thing, type(thing)
+        self._before = self._read().copy()
+
+    def _read(self) -> dict[str, Any]:
+        return unpatched(state_of(self.thing))
+
+    def _write(self, name: str, value: object) -> None:
+        if value is _ABSENT:
+            del state_of(self.thing)[name]
+        else:
+            state_of(self.thing)[name] = original_of(value)
+
+    def _differing(self) -> dict[str, object]:
+        before, now = self._before, self._read()
+        if len(before) == len(now) and all(map(is_, before.values(), now.values())) and before.keys() == now.keys():
+            return {}
+        present = {name: now.get(name, _ABSENT) for name in chain(before, list(now))}
+        return {
+            name: value
+            for name, value in present.items()
+            if original_of(value) is not original_of(before.get(name, _ABSENT))
+        }
+
+    def has_changed(self) -> bool:
+        return type(self.thing) is not self.cls or bool(self._differing())
+
+    def restore(self) -> None:
+        if type(self.thing) is not self.cls:  # A lazy module has become a plain one.
+            object.__setattr__(self.thing, "__class__", self.cls)
+        for name in self._differing():
+            self._write(name, self._before.get(name, _ABSENT))
+
+    def gained(self) -> list[object]:
+        return [value for value in self._differing().values() if value is not _ABSENT]
+
+
+class SavedSlots(SavedAttributes):
+    __slots__ = ("_slots",)
+
+    def __init__(self, thing: object, slots: dict[str, MemberDescriptorType]) -> None:
+        self._slots = slots
+        super().__init__(thing)
+
+    def _read(self) -> dict[str, Any]:
+        return slot_values(self.thing, self._slots)
+
+    def _write(self, name: str, value: object) -> None:
+        if value is _ABSENT:
+            self._slots[name].__delete__(self.thing)
+        else:
+            self._slots[name].__set__(self.thing, original_of(value))
+
+
+def slot_values(thing: object, slots: dict[str, MemberDescriptorType]) -> dict[str, Any]:
+    values = {}
+    for name, slot in slots.items():
+        try:
+            values[name] = slot.__get__(thing)
+        except AttributeError:
+            continue
+    return values
+
+
+class SavedScriptState(SavedAttributes):
+    """A TorchScript module keeps its training flag and its buffers in C++."""
+
+    __slots__ = ()
+
+    def _read(self) -> dict[str, Any]:
+        flag = {"training": self.thing.training} if hasattr(self.thing, "training") else {}  # Not if it is frozen.
+        return {**flag, **dict(self.thing._buffers.items())}
+
+    def _write(self, name: str, value: object) -> None:
+        setattr(self.thing, name, value)
+
+
+class SavedItems(Saved):
+    """A dict, list, set or deque. No method of a subclass runs."""
+
+    __slots__ = ("_base", "_keys", "values")
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+        self._base: Any = OrderedDict if issubclass(type(thing), OrderedDict) else builtin_base(thing)
+        self._keys, self.values = self._read()
+
+    def _read(self) -> tuple[list[object], list[object]]:
+        if issubclass(self._base, dict):
+            return list(self._base.keys(self.thing)), list(self._base.values(self.thing))
+        return [], list(self._base.__iter__(self.thing))
+
+    def has_changed(self) -> bool:
+        keys, values = self._read()
+        return not (_identical(self.values, values) and all(map(is_, self._keys, keys)))
+
+    def restore(self) -> None:
+        base, thing = self._base, self.thing
+        base.clear(thing)
+        if issubclass(base, dict):
+            for key, value in zip(self._keys, self.values, strict=True):
+                base.__setitem__(thing, key, original_of(value))
+        else:
+            (base.update if base is set else base.extend)(thing, map(original_of, self.values))
+
+    def gained(self) -> list[object]:
+        known = set(map(id, self.values))
+        return [value for value in self._read()[1] if id(value) not in known]
+
+    @classmethod
+    def of_empty(cls, thing: object) -> SavedItems:
+        """For a container that is known to have been empty."""
+        saved = cls(thing)
+        saved._keys, saved.values = [], []
+        return saved
+
+
+class SavedArray(Saved):
+    __slots__ = ("_values",)
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self.thing, self._values = array, array.copy()
+
+    def has_changed(self) -> bool:
+        return self.thing.shape == self._values.shape and self.thing.tobytes() != self._values.tobytes()
+
+    def restore(self) -> None:
+        self.thing[...] = self._values
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+class SavedTensor(Saved):
+    """Which memory a tensor has, and its gradient. Its values are copied only when `copy` is called.
+
+    Use it with `__torch_function__` turned off, since a lazy parameter refuses every question.
+    """
+
+    __slots__ = ("_requires_grad", "_version", "alias", "cls", "grad", "values")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.thing, self.cls, self.alias = tensor, type(tensor), tensor.data
+        self.grad = tensor.grad if tensor.is_leaf else None
+        self._requires_grad, self._version = tensor.requires_grad, self._writes()
+        self.values: Tensor | None = None
+
+    def _writes(self) -> int:
+        return 0 if self.thing.is_inference() else self.thing._version
+
+    def copy(self, *, to_host: bool) -> None:
+        if self.values is None and not self.alias.is_meta:
+            self.values = self.alias.to("cpu", copy=True) if to_host else self.alias.clone()
+
+    def is_lost(self) -> bool:
+        """Whether it was written before it could be copied."""
+        return self.values is None and self._writes() != self._version and not self.alias.is_meta
+
+    def _has_moved(self) -> bool:
+        tensor, alias = self.thing, self.alias
+        if (alias.is_cpu or alias.is_cuda) and is_dense(alias) and not alias.is_quantized:
+            return tensor.device != alias.device or not tensor.is_set_to(alias)
+        return not alias.is_nested and tensor.shape != alias.shape
+
+    def has_changed(self) -> bool:
+        tensor, values = self.thing, self.values
+        if type(tensor) is not self.cls or tensor.requires_grad != self._requires_grad or self._has_moved():
+            return True
+        if tensor.is_leaf and tensor.grad is not self.grad:
+            return True
+        return values is not None and not (
+            is_dense(values) and values.device == self.alias.device and torch.equal(self.alias, values)
+        )
+
+    def restore(self) -> None:
+        """Writing through an alias leaves the version counter, and so any pending backward pass, as it was."""
+        tensor, alias, values = self.thing, self.alias, self.values
+        with torch.inference_mode(alias.is_inference()):
+            if values is not None and is_dense(alias) and 0 not in alias.stride():
+                alias.copy_(values)
+            elif values is not None:
+                tensor.data = self.alias = values.to(alias.device, copy=True)
+            if self._has_moved():
+                tensor.data = self.alias
+        tensor.__class__ = self.cls
+        if tensor.is_leaf:
+            tensor.requires_grad, tensor.grad = self._requires_grad, self.grad
+
+
+def byte_range(tensor: Tensor) -> range:
+    """The part of its storage that a dense tensor lies in."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    first, size = int(tensor.storage_offset()), tensor.element_size()
+    return range(first * size, (first + max(last, 0) + 1) * size)
+
+
+def restore_all(changed: Iterable[Saved]) -> None:
+    with torch._C.DisableTorchFunction():
+        for saved in changed:
+            saved.restore()
