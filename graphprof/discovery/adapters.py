@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, reduce
 from importlib import import_module
@@ -9,6 +10,8 @@ from pkgutil import iter_modules
 from typing import Any, NamedTuple
 
 from graphprof.discovery.costs import Ops, Weights
+from graphprof.patching.streams import LAZY, FollowInside
+from graphprof.patching.usage import ReadUsage
 
 ENTRIES = (
     *("__call__", "predict", "forward", "generate", "encode", "transform", "embed", "rerank", "infer", "invoke"),
@@ -30,6 +33,9 @@ class Adapter(NamedTuple):
     default_method: str | None = None
     inner_entry: str | None = None
     wraps: str | None = None
+    name: Callable[[Any], str | None] | None = None
+    pipes: tuple[str, ...] = ()
+    read_usage: ReadUsage | None = None
     weights: Weights | None = None
     ops: Ops | None = None
     default_call: Callable[..., object] | None = None
@@ -62,15 +68,18 @@ def package_of(thing: object) -> str:
 
 
 @cache
-def _integrated_packages() -> frozenset[str]:
+def integrated_packages() -> frozenset[str]:
     return frozenset(module.name for module in iter_modules(import_module(_INTEGRATIONS).__path__))
 
 
 def _load_integration(package: str) -> None:
-    if package in _loaded or package not in _integrated_packages():
+    if package in _loaded or package not in integrated_packages():
         return
     earlier = dict(_adapters)
-    import_module(f"{_INTEGRATIONS}.{package}")
+    try:
+        import_module(f"{_INTEGRATIONS}.{package}")
+    except (ImportError, AttributeError) as error:  # Its objects are then searched like any others.
+        warnings.warn(f"graphprof does not know this version of {package}: {error}", stacklevel=2)
     _loaded.add(package)
     for key, adapter in earlier.items():  # What the user has said of a class has the last word.
         if _adapters[key] is not adapter:
@@ -79,10 +88,11 @@ def _load_integration(package: str) -> None:
 
 def adapter_for(cls: type) -> Adapter | None:
     """The adapters of the class and its bases, as one."""
-    names = [(package_of(base), base.__name__) for base in cls.__mro__]
+    bases = (*cls.__mro__, *type.mro(type(cls))[:-2])  # With its metaclasses, short of `type` and `object`.
+    names = [(package_of(base), base.__name__) for base in bases]
     for package, _ in names:
         _load_integration(package)
-    keys = [key for pair in zip(cls.__mro__, names, strict=True) for key in pair]
+    keys = [key for pair in zip(bases, names, strict=True) for key in pair]
     found = [_adapters[key] for key in reversed(keys) if key in _adapters]
     return reduce(_extended, found) if found else None
 
@@ -116,6 +126,9 @@ def register_adapter(
     default_method: str | None = None,
     inner_entry: str | None = None,
     wraps: str | None = None,
+    name: Callable[[Any], str | None] | None = None,
+    pipes: Sequence[str] = (),
+    read_usage: ReadUsage | None = None,
     weights: Weights | None = None,
     ops: Ops | None = None,
     default_call: Callable[..., object] | None = None,
@@ -125,14 +138,18 @@ def register_adapter(
 
     It adds to the adapters of the class's bases, and to earlier ones of the class itself.
 
-    cls: the class, or "package.ClassName" to avoid importing it.
+    cls: the class, or "package.ClassName" to avoid importing it. A metaclass stands for all of its classes.
     entries: methods that count as a call of the model, besides the usual ones.
     stages: methods that get rows of their own.
-    children: gives a model's sub-models as (name, object) pairs, instead of a search of its attributes.
+    children: gives a model's sub-models as (name, object) pairs, instead of a search of its attributes. One named ""
+        gets no row, but its own sub-models do. A function stands for the models that it refers to.
     opaque: the model computes outside torch, so its FLOPs are unknown and not zero.
     default_method: the entry that `summary` and `profile` call.
     inner_entry: an entry that the others call and finish with before they return. It is then cheaper to record.
     wraps: the attribute holding the model that this object only stands in for. The two share one row.
+    name: gives the name that the user has given a root, or None.
+    pipes: entries that lazily turn one iterator into another. The time that they wait for their input is not theirs.
+    read_usage: takes a `Usage` and each result or streamed item of a call, and notes the tokens that it reports.
     weights: gives a `WeightInfo` for each weight that the model keeps outside torch.
     ops: takes a metered `Call`, and gives an `OpInfo` for each op that it ran outside torch.
     default_call: called as `default_call(model, *args, **kwargs)` where `summary` and `profile` would call the
@@ -141,7 +158,8 @@ def register_adapter(
     """
     if not isinstance(cls, type) and not (isinstance(cls, str) and "." in cls):
         raise TypeError(f"cls must be a class or a name like 'package.ClassName', not {cls!r}")
-    named_entries = filter(None, [_name("default_method", default_method), _name("inner_entry", inner_entry)])
+    pipes = names_of("pipes", pipes)
+    named_entries = filter(None, [_name("default_method", default_method), _name("inner_entry", inner_entry), *pipes])
     adapter = Adapter(
         entries=names_of("entries", (*names_of("entries", entries), *named_entries)),
         stages=names_of("stages", stages),
@@ -150,6 +168,9 @@ def register_adapter(
         default_method=default_method,
         inner_entry=inner_entry,
         wraps=_name("wraps", wraps),
+        name=_function("name", name, "a model to its name"),
+        pipes=pipes,
+        read_usage=_function("read_usage", read_usage, "a Usage and an output to None"),
         weights=_function("weights", weights, "a model to WeightInfo records"),
         ops=_function("ops", ops, "a Call to OpInfo records"),
         default_call=_function("default_call", default_call, "a model and its input to the result"),
@@ -157,3 +178,19 @@ def register_adapter(
     )
     key = cls if isinstance(cls, type) else (cls.partition(".")[0], cls.rpartition(".")[2])
     _adapters[key] = _extended(_adapters.get(key, Adapter()), adapter)
+
+
+def register_stream(cls: type, generator: str | FollowInside) -> None:
+    """Teach graphprof a class of results that hold a generator. A call that returns one goes on as that is read.
+
+    generator: the attribute that holds it. Or a function of a result and `follow`, which replaces the result's
+        generator with `follow(generator)`.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"cls must be a class, not {cls!r}")
+    if isinstance(generator, str):
+        LAZY[cls] = lambda result, follow: setattr(result, generator, follow(getattr(result, generator)))
+    elif callable(generator):
+        LAZY[cls] = generator
+    else:
+        raise TypeError(f"generator must be an attribute's name or a function, not {generator!r}")

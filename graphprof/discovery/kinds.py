@@ -23,7 +23,7 @@ from graphprof.tracing.objects import (
 )
 
 _COMMON_NAMES = {"__call__", "encode", "decode", "transform", "stream", "invoke"}
-_DATA_PACKAGES = {"graphprof", "numpy", "pandas", "polars", "pyarrow", "scipy", "torch", "xarray"}
+_DATA_PACKAGES = {"graphprof", "jinja2", "numpy", "pandas", "polars", "pyarrow", "scipy", "torch", "xarray"}
 _NEVER_MODELS = (str, bytes, type, enum.Enum, BaseException, logging.Logger, logging.Handler)
 _HELPER_SUFFIXES = ("Config", "Logger", "Settings")
 _MODULE_STATE = frozenset(
@@ -47,7 +47,7 @@ class Kind:
     def __init__(self, cls: type) -> None:
         self.cls = cls
         adapter = adapter_for(cls)
-        self.adapter = adapter or Adapter()
+        self.adapter, self.is_adapted = adapter or Adapter(), adapter is not None
         self.is_module = is_module_class(cls)
         self.is_collection = issubclass(cls, COLLECTIONS)
         self.is_record = (

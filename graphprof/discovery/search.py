@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from itertools import islice
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 from numpy import ndarray
 
-from graphprof.discovery.adapters import Children
+from graphprof.discovery.adapters import integrated_packages, package_of
+from graphprof.discovery.captured import captured
 from graphprof.discovery.kinds import Kind, Kinds
 from graphprof.discovery.nodes import Link, Step
 from graphprof.patching.standins import KeptMethods, StandIn, original_of
-from graphprof.tracing.objects import Ref, builtin_base, class_attribute, is_method, ref, state_of
+from graphprof.tracing.objects import SCALARS, Ref, builtin_base, class_attribute, is_method, ref, state_of
 from graphprof.tracing.torchstate import loaded_torch
 
 _PROBE = 2_000  # Items in a row without a model, after which an attribute counts as data.
 _MAX_NESTING = 32
+_MAX_STEPS = 4  # How far down a child that an adapter names is looked for, so that its replacement is noticed.
 _MAX_HELPERS = 2  # How many objects that are no models may stand between a model and the next.
 
 
@@ -100,6 +102,8 @@ class Search:
                     steps: list[Step] = [(getattr, "model_dependencies"), (dict.get, key)] * (type(declared) is dict)
                     found.models.append(SubModel(str(key), child, Link(steps, ref(child)), is_dependency=True))
         self._inside(found, model, kind, _Place())
+        if not kind.is_module:
+            self._add_captured(found, kind)
         return found
 
     def follow(self, thing: object, path: str) -> object:
@@ -114,10 +118,7 @@ class Search:
         if kind.is_module:
             found.modules.append((place.path and f"{place.path}.", ref(thing)))
         if kind.adapter.children:
-            members = [  # Asking the adapter again for each item of a long list would take too long.
-                Member(label, None if type(child) is list else (_adapted, (kind.adapter.children, label)), child)
-                for label, child in kind.adapter.children(thing)
-            ]
+            members = self._adapted(found, thing, kind.adapter.children(thing), place)
         else:
             members = _attributes(thing, kind) + (_items(thing, 0, _PROBE) if kind.is_collection else [])
             for label, child in list(thing._modules.items()) if kind.is_module else ():
@@ -130,8 +131,47 @@ class Search:
             if kind.is_module or not place.depth:
                 self._budget = _PROBE
             keeps_method = self._visit(found, member, place.then(label, step, helper=helper))
-            if keeps_method and state_of(thing).get(label) is member and not _is_own_entry(thing, kind, label, member):
-                found.kept.places.append((state_of(thing), label))
+            for name, value in list(state_of(thing).items()) if keeps_method else ():
+                if value is member and not _is_own_entry(thing, kind, name, member):
+                    found.kept.places.append((state_of(thing), name))
+
+    def _adapted(self, found: Contents, thing: Any, children: Iterable[tuple[str, Any]], place: _Place) -> list[Member]:
+        """The children that an adapter gave. Those that are to have no row are searched at once."""
+        children, members = list(children), []
+        steps = self._steps_within(thing) if children else {}
+        for label, child in children:
+            step = (_along, steps[id(child)]) if id(child) in steps else None
+            if type(function := child.func if type(child) is partial else child) is FunctionType:
+                keywords = child.keywords if child is not function else {}
+                for name, value in {**captured(function), **keywords}.items():
+                    self._budget = _PROBE
+                    self._visit(found, value, place.then(name, None, helper=True))
+            elif label:
+                members.append(Member(label, step, child))
+            elif id(child) not in found.seen and type(child) not in SCALARS:
+                found.seen[id(child)] = child
+                self._inside(found, child, self.kinds[type(child)], place.then("", step))
+        return members
+
+    def _add_captured(self, found: Contents, kind: Kind) -> None:
+        """Adapted objects that the user's methods refer to, such as a global client. Torch models are seen running."""
+        for entry in kind.entries:
+            method = getattr(kind.cls, entry, None)  # Through any patch on the class.
+            if type(method) is FunctionType and package_of(method) not in integrated_packages():
+                for name, value in captured(method, kind.cls).items():
+                    if (other := self.kinds[type(value)]).is_adapted and not other.is_module and self.is_model(value):
+                        self._add_model(found, value, _Place(name, None, is_borrowed=True))
+
+    def _steps_within(self, thing: object) -> dict[int, tuple[Step, ...]]:
+        """How to reach the objects near the top of `thing`, by their ids. Asking an adapter again would be slow."""
+        reached: list[tuple[object, tuple[Step, ...]]] = [(thing, ())]
+        for holder, steps in reached:
+            if len(reached) < _PROBE and len(steps) < _MAX_STEPS:
+                kind = self.kinds[type(holder)]
+                members = _items(holder, 0, _PROBE) if kind.is_collection else []
+                members += _attributes(holder, kind) if kind.may_be_model else []
+                reached += [(value, (*steps, step)) for _, step, value in members if step]
+        return {id(value): steps for value, steps in reversed(reached)}
 
     def _visit(self, found: Contents, thing: Any, place: _Place) -> bool:
         """Gives whether `thing` is a bound method or a tuple with one, which only its container can replace."""
@@ -238,14 +278,19 @@ def _submodule(module: object, name: str) -> object:
     return vars(module)["_modules"][name]
 
 
-def _adapted(thing: object, key: tuple[Children, str]) -> object:
-    children, label = key
-    return dict(children(thing))[label]
+def _along(thing: object, steps: Iterable[Step]) -> object:
+    for get, key in steps:
+        thing = get(thing, key)
+    return thing
 
 
 def _attributes(thing: object, kind: Kind) -> list[Member]:
     return [
-        Member(name, (_slot, kind.slots[name]) if name in kind.slots else (_attribute, name), value)
+        Member(
+            "" if name == "__pydantic_private__" else name,  # It is a dict of further attributes.
+            (_slot, kind.slots[name]) if name in kind.slots else (_attribute, name),
+            value,
+        )
         for name, value in kind.attributes(thing)
     ]
 

@@ -1,6 +1,6 @@
 """sentence-transformers. Its models are torch modules that users do not call through `forward`."""
 
-from graphprof.discovery.adapters import register_adapter
+from graphprof import register_adapter
 
 register_adapter(
     "sentence_transformers.SentenceTransformer", entries=["encode_query", "encode_document"], default_method="encode"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from graphprof.discovery.adapters import register_adapter
+from graphprof import register_adapter
 
 
 def _estimators(model: object) -> Iterator[tuple[str, object]]:

@@ -1,6 +1,6 @@
 """transformers: pipelines, tokenizers, processors, and the entries of models besides `forward` and `generate`."""
 
-from graphprof.discovery.adapters import register_adapter
+from graphprof import register_adapter
 
 register_adapter("transformers.Pipeline", stages=["preprocess", "forward", "postprocess"])
 register_adapter(

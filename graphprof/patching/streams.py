@@ -5,17 +5,25 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
+from contextlib import suppress
 from contextvars import Token
+from functools import partial
 from itertools import takewhile
+from threading import get_ident
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from graphprof.patching.usage import UsageReader, UsageSite
 from graphprof.tracing.objects import Function
 from graphprof.tracing.paths import Site
 from graphprof.tracing.span import ASYNC, FAILED, FIRST_ITEM, OPEN, Span
 from graphprof.tracing.tracer import Tracer
 
-LAZY = frozenset({GeneratorType, AsyncGeneratorType, CoroutineType})
+Follow = Callable[[Any], Any]  # Takes a generator, and gives the one to use in its place.
+FollowInside = Callable[[Any, Follow], None]
+
+# The results in which a call goes on. `register_stream` adds the classes that hold a generator.
+LAZY: dict[type, FollowInside | None] = dict.fromkeys([GeneratorType, AsyncGeneratorType, CoroutineType])
 
 
 def failure(error: BaseException) -> int:
@@ -27,7 +35,10 @@ def failure(error: BaseException) -> int:
 class Stream:
     """Gives each step a span, so that the call is billed only while it runs, under whoever resumes it."""
 
-    __slots__ = ("_args", "_first_item", "_kwargs", "_sections", "_site", "_span", "_token", "_tracer", "last")
+    __slots__ = (
+        *("_args", "_first_item", "_is_paused", "_kwargs", "_sections", "_site", "_span", "_thread", "_token"),
+        *("_tracer", "_usage", "last"),
+    )
 
     def __init__(self, tracer: Tracer, site: Site, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self.last: Span | None = None
@@ -35,7 +46,8 @@ class Stream:
         self._span: Span | None = None
         self._token: Token[Span] | None = None
         self._sections: Sequence[Span] = ()  # Those that it holds open over a `yield`, innermost first.
-        self._first_item = FIRST_ITEM
+        self._first_item, self._is_paused, self._thread = FIRST_ITEM, False, 0
+        self._usage = UsageReader(site) if isinstance(site, UsageSite) else None
 
     def __del__(self) -> None:
         if self.last is not None:
@@ -46,7 +58,7 @@ class Stream:
         # The collector closes a dropped generator from wherever it happens to run.
         parent = last.parent if closing and last and tracer.current.get() is tracer.idle else None
         span = self._span = tracer.start(self._site, self._args, self._kwargs, flags, last, parent)
-        self._args, self._kwargs, self._token = (), _NO_KEYWORDS, None
+        self._args, self._kwargs, self._token, self._thread = (), _NO_KEYWORDS, None, get_ident()
         if span is None:
             return
         self._token = tracer.enter(span)
@@ -58,24 +70,54 @@ class Stream:
             if section.route.site and (step := tracer.start(section.route.site, (), {}, ASYNC, section)):
                 tracer.enter(step)
 
+    def pause(self) -> Token[Span] | None:
+        """End the step while a pipe waits for its input, and let its caller be the parent of what fills that."""
+        tracer, span = self._tracer, self._span
+        if span is None or span is not self.last:
+            return None
+        # Where a thread of its own reads ahead, the step may end at any moment and is left alone.
+        if span.end == OPEN and self._thread == get_ident():
+            self._is_paused = True
+            tracer.suspend(span)
+            tracer.finish(span, None)
+        return tracer.current.set(span.parent)
+
+    def unpause(self, token: Token[Span] | None = None) -> None:
+        tracer, last = self._tracer, self._span
+        if token is not None and last is not None:
+            tracer.restore(last, token)
+        if self._is_paused and last is not None and self._thread == get_ident():
+            self._is_paused = False
+            self._span = tracer.start(self._site, (), _NO_KEYWORDS, last.flags & ASYNC, last, last.parent)
+            if self._span is not None:
+                self.last = self._span
+                tracer.enter(self._span)
+
     def suspend(self, item: object) -> None:
+        if self._is_paused:
+            self.unpause()
         tracer, span = self._tracer, self._span
         if span is None:
             return
         self._sections = ()
         if tracer.current.get() is not span:
-            inside = takewhile(lambda other: other is not span, tracer.current.get().lineage())
+            inside = takewhile(lambda other: other.id != span.id, tracer.current.get().lineage())
             self._sections = [section for section in inside if section.end == OPEN]
             for section in self._sections:
                 tracer.suspend(section)
                 tracer.finish(section, None)
+        is_content = self._usage is None or span is not self.last or self._usage.read(span, item)
         if span is self.last:
-            tracer.suspend(span, self._first_item)
-        self._first_item = 0
+            tracer.suspend(span, self._first_item * is_content)
+        self._first_item *= not is_content
         tracer.finish(span, self._token, 0, item)
 
     def end(self, flags: int, result: object = None) -> None:
+        if self._is_paused:
+            self.unpause()
         if self._span is not None:
+            if self._usage and result is not None and self._span is self.last:
+                self._usage.read(self._span, result)
             self._tracer.finish(self._span, self._token, flags, result)
 
 
@@ -149,8 +191,14 @@ def async_generator_of(begin: Callable[..., tuple[Stream | None, AsyncGenerator[
 
 
 def continued(tracer: Tracer, site: Site, span: Span, lazy: Any) -> object:
-    """A call that returns a new generator or coroutine goes on in it."""
-    if span.id == span.parent.id or not _is_new(lazy):
+    """A call that returns a new generator or coroutine, or an object that holds one, goes on in it."""
+    if span.id == span.parent.id or type(lazy) not in LAZY:
+        return lazy
+    if follow_inside := LAZY[type(lazy)]:
+        with suppress(Exception):  # The program must go on, whatever an adapter does.
+            follow_inside(lazy, partial(continued, tracer, site, span))
+        return lazy
+    if not _is_new(lazy):
         return lazy
     stream = Stream(tracer, site, (), {})
     stream.last = span
