@@ -30,7 +30,8 @@ _MODULE_STATE = frozenset(
     """training _parameters _buffers _modules _non_persistent_buffers_set _is_full_backward_hook
     _backward_hooks _backward_pre_hooks _forward_hooks _forward_hooks_with_kwargs _forward_hooks_always_called
     _forward_pre_hooks _forward_pre_hooks_with_kwargs _state_dict_hooks _state_dict_pre_hooks
-    _load_state_dict_pre_hooks _load_state_dict_post_hooks __getstate__ _replicate_for_data_parallel""".split()  # noqa: SIM905
+    _load_state_dict_pre_hooks _load_state_dict_post_hooks __getstate__ _replicate_for_data_parallel
+    _all_fsdp_states""".split()  # noqa: SIM905
 )
 # These modules only hold a quantized layer's weights, though they define `forward`.
 _PACKED_WEIGHTS = {"LinearPackedParams", "EmbeddingPackedParams"}

@@ -208,6 +208,19 @@ def continued(tracer: Tracer, site: Site, span: Span, lazy: Any) -> object:
     return drive(stream, lazy) if type(lazy) is GeneratorType else _await(stream, lazy)
 
 
+def generator_in(result: object) -> object:
+    """The generator that a result of a class from `register_stream` holds. Any other result stands for itself."""
+    held = [result]
+
+    def note(lazy: object) -> object:
+        held.append(generator_in(lazy))
+        return lazy
+
+    if follow_inside := LAZY.get(type(result)):
+        follow_inside(result, note)
+    return held[-1]
+
+
 def _is_new(lazy: Any) -> bool:
     if type(lazy) is GeneratorType:
         return inspect.getgeneratorstate(lazy) == inspect.GEN_CREATED and not inspect.isawaitable(lazy)
