@@ -6,12 +6,14 @@ the other FLOPs. docs/counting.md prints the same table.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from math import log2, prod
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from graphprof.tracing.shapes import arrays_in
 
 Args = dict[int | str, Any]
 Cost = tuple[int, int]
@@ -30,6 +32,16 @@ def table(rows: dict[str, Formula]) -> dict[str, Formula]:
 
 def first(out: Tensor | tuple[Tensor, ...] | list[Tensor]) -> Tensor:
     return out[0] if isinstance(out, (tuple, list)) else out
+
+
+def total(costs: Iterable[Cost]) -> Cost:
+    listed = list(costs)
+    return sum(macs for macs, _ in listed), sum(other for _, other in listed)
+
+
+def sample_shapes(x: Tensor) -> Sequence[Sequence[int]]:
+    """The shape of each sample of a nested tensor, or the one shape of any other."""
+    return x._nested_tensor_size().tolist() if x.is_nested else [x.shape]
 
 
 def stored(x: Tensor) -> int:
@@ -133,6 +145,11 @@ def _roi_align(a: Args, out: Tensor) -> Cost:
     return 0, 8 * int(samples) * prod(out.shape[1:])
 
 
+def _reduce_across_ranks(position: int) -> Formula:
+    """As for `sum`: 1 for each element that this rank puts in."""
+    return lambda a, out: (0, sum(map(floats, arrays_in(a[position]))))
+
+
 # Every other op that torch tags as pointwise costs 1 for each element of its result.
 FORMULAS = table(
     {
@@ -140,10 +157,11 @@ FORMULAS = table(
         leaky_relu threshold mish silu abs hardsigmoid softplus hardshrink softshrink elu_backward
         hardswish_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward softplus_backward
         log_sigmoid_backward mish_backward glu_backward hardshrink_backward softshrink_backward
+        _prelu_kernel_backward rrelu_with_noise_backward
         quantized.add quantized.mul quantized.add_scalar quantized.mul_scalar quantized.cat_relu
         quantized.relu6 quantized.hardswish quantized.leaky_relu quantized.elu quantized.celu quantized.prelu
         quantized.sigmoid quantized.threshold quantized.clamp""": per_output(1),
-        """addcmul addcdiv glu _add_relu native_dropout_backward quantized.add_relu quantized.mul_relu
+        """addcmul addcdiv glu _add_relu native_dropout_backward _masked_scale quantized.add_relu quantized.mul_relu
         quantized.add_scalar_relu quantized.mul_scalar_relu""": per_output(2),
         "lerp linalg_cross polar": per_output(3),
         "native_dropout _fused_dropout": lambda a, out: (0, 0 if a.get("train") is False else DROPOUT * a[0].numel()),
@@ -156,17 +174,29 @@ FORMULAS = table(
         """_softmax _log_softmax _safe_softmax softmax log_softmax _sparse_softmax _sparse_log_softmax
         _nested_tensor_softmax_with_shape quantized.softmax""": per_input(SOFTMAX),
         "_masked_softmax": per_input(SOFTMAX + 1),
-        "_softmax_backward_data _log_softmax_backward_data": per_input(SOFTMAX_BACKWARD),
+        "_softmax_backward_data _log_softmax_backward_data _masked_softmax_backward": per_input(SOFTMAX_BACKWARD),
         """native_layer_norm native_group_norm _batch_norm_with_update quantized.layer_norm
         quantized.group_norm quantized.instance_norm""": _norm,
         "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm": _batch_norm,
         """_native_batch_norm_legit_no_training _batch_norm_no_update quantized_batch_norm
         quantized.batch_norm quantized.batch_norm1d quantized.batch_norm2d
         quantized.batch_norm3d""": per_input(2),
-        "quantized.batch_norm2d_relu quantized.batch_norm3d_relu": per_input(3),
+        """quantized.batch_norm_relu quantized.batch_norm1d_relu quantized.batch_norm2d_relu
+        quantized.batch_norm3d_relu""": per_input(3),
         """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
         batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward""": per_input(2 * NORM),
+        # SyncBatchNorm's steps add up to a batch norm in training.
+        "batch_norm_stats batch_norm_update_stats": per_input(3),
+        "batch_norm_elemt": lambda a, out: (0, (NORM - 3 + given(a, "weight", "bias")) * a[0].numel()),
+        "batch_norm_backward_reduce batch_norm_backward_elemt": per_input(NORM),
         "_fused_rms_norm": _rms_norm,
+        "_fused_rms_norm_backward _weight_norm_interface_backward": per_input(2 * NORM),
+        "_transform_bias_rescale_qkv": lambda a, out: (0, a[0].numel() + first(out).numel()),
+        """c10d.allreduce c10d.allreduce_coalesced c10d.reduce _c10d_functional.all_reduce
+        _c10d_functional.all_reduce_coalesced _c10d_functional.reduce_scatter_tensor
+        _c10d_functional.reduce_scatter_tensor_coalesced _c10d_functional.reduce_scatter_tensor_out
+        _c10d_functional_autograd.reduce_scatter_tensor""": _reduce_across_ranks(0),
+        "c10d.reduce_scatter c10d._reduce_scatter_base c10d.reduce_scatter_tensor_coalesced": _reduce_across_ranks(1),
         "_weight_norm_interface": lambda a, out: (0, 3 * a[0].numel() + a[1].numel()),
         "quantized_max_pool1d quantized.max_pool1d": _pool(1),
         """avg_pool2d max_pool2d max_pool2d_with_indices fractional_max_pool2d mkldnn_max_pool2d
@@ -179,9 +209,15 @@ FORMULAS = table(
         adaptive_max_pool2d adaptive_max_pool3d mkldnn_adaptive_avg_pool2d""": _adaptive_pool,
         """max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward
         adaptive_max_pool3d_backward embedding_dense_backward upsample_nearest1d_backward
-        upsample_nearest2d_backward upsample_nearest3d_backward unfold_backward col2im""": per_input(1),
+        upsample_nearest2d_backward upsample_nearest3d_backward unfold_backward col2im max_pool2d_backward
+        _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward
+        reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
+        replication_pad2d_backward replication_pad3d_backward""": per_input(1),
         "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward": per_output(1),
         "upsample_linear1d": per_output(4),
+        "upsample_linear1d_backward": per_input(4),
+        "upsample_trilinear3d_backward": per_input(16),
+        "upsample_bicubic2d_backward": per_input(32),
         "upsample_bilinear2d": per_output(8),
         "upsample_bilinear2d_backward": per_input(8),
         "upsample_trilinear3d": per_output(16),
@@ -189,6 +225,8 @@ FORMULAS = table(
         "_upsample_bilinear2d_aa": _antialiased(2),
         "_upsample_bicubic2d_aa": _antialiased(4),
         "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler": _grid_sample,
+        """grid_sampler_2d_backward grid_sampler_3d_backward
+        cudnn_grid_sampler_backward""": lambda a, out: total([_grid_sample(a, a["grad_output"])] * 2),
         "_fft_c2c _fft_r2c _fft_c2r": _fft,
         "scatter_add scatter_reduce": _scatter,
         "scatter": lambda a, out: _scatter(a, out) if "reduce" in a else (0, 0),
@@ -202,6 +240,7 @@ FORMULAS = table(
         "mse_loss smooth_l1_loss huber_loss": per_input(3),
         "mse_loss_backward smooth_l1_loss_backward huber_loss_backward": per_output(3),
         "binary_cross_entropy binary_cross_entropy_with_logits": per_input(8),
+        "binary_cross_entropy_backward": per_output(8),
         "torchvision.roi_align torchvision.ps_roi_align": _roi_align,
     }
 )

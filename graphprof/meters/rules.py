@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphprof.meters import elementwise, products
+from graphprof.meters import attention, elementwise, products, recurrent
 from graphprof.meters.elementwise import Args, Cost, Formula
 from graphprof.meters.kernels import never_reaches_a_rule
 
@@ -35,7 +35,7 @@ _LOOKS = re.compile(
     |_nested_get_\w+|_nested_tensor_(size|strides|storage_offsets)|profiler\..*""",
     re.VERBOSE,
 )
-# By paragraph: factories; copies; indexing and selection; masks and checks; layouts; quantized casts.
+# By paragraph: factories; copies; indexing and selection; masks and checks; layouts; quantized casts; collectives.
 _FREE_PATTERNS = r"""
     (new_)?(empty|zeros|ones|full)(_like|_strided|_permuted|_quantized)? _empty_\w+ _efficientzerotensor
     _new_zeros_\w+ arange range linspace logspace eye scalar_tensor \w+_window fft_r?fftfreq tri[lu]_indices
@@ -47,6 +47,7 @@ _FREE_PATTERNS = r"""
     rot90 tri[lu] diag_embed block_diag complex _?conj_physical constant_pad_nd
     (reflection|replication)_pad\dd pixel_(un)?shuffle (native_)?channel_shuffle im2col max_unpool\dd
     _?upsample_nearest(_exact)?\dd _pack_padded_sequence _cudnn_rnn_flatten_weight _cudnn_init_dropout_state
+    _fill_mem_eff_dropout_mask _philox_\w+ inductor\.resize_storage_bytes streams\.\w+
 
     embedding index _unsafe_(masked_)?index index_(select|fill) gather take masked_(fill|select|scatter) where
     (select|slice|diagonal|as_strided)_(scatter|backward) nonzero(_static)? count_nonzero sort topk kthvalue
@@ -57,13 +58,21 @@ _FREE_PATTERNS = r"""
 
     _to_(dense|sparse\w*) to_(mkldnn|padded_tensor) _?sparse_\w+_tensor\w* _coalesced? sparse_mask
     _convert_indices\w+ _validate\w+ _nested_(from|compute|tensor_from)_\w+ _jagged_to_\w+
-    _padded_dense_to_\w+ _mkldnn_(reshape|transpose)
+    _padded_dense_to_\w+ _mkldnn_(reshape|transpose) mkldnn_reorder_\w+ _cslt_compress
+    _sparse_semi_structured_(tile|apply|apply_dense) _to_sparse_semi_structured
 
     (de)?quantize(_per_\w+)? _make_per_\w+ int_repr _?fake_quantize\w+cachemask\w* _convert_weight_to_\w+
     quantized\.(cat|dropout|embedding_byte|embedding_4bit|\w+_(pre|un)pack(_fp16)?|make_\w+)
+    quantized_decomposed\.\w+ (torchao|bitsandbytes)\.((de)?quantize|choose_qparams)\w* _dyn_quant_pack_4bit_weight
+    bitsandbytes\.int8_(vectorwise_(de)?quant|double_quant) _fused_moving_avg_obs_fq_helper
+    _fake_quantize_learnable_per_(tensor|channel)_affine
+
+    _?c10d\w*\._?(all_?gather|all_?to_?all|broadcast|gather|scatter|i?send|i?recv|(monitored_)?barrier)\w*
+    _c10d_functional\.(wait_tensor|_wrap_tensor_autograd|batch_p2p_ops) fsdp\.\w+ _dtensor\.\w+
+    batch_norm_gather_stats(_with_counts)?
 """
 _FREE = re.compile("|".join(_FREE_PATTERNS.split()))
-_FORMULAS = elementwise.FORMULAS | products.FORMULAS
+_FORMULAS = elementwise.FORMULAS | products.FORMULAS | attention.FORMULAS | recurrent.FORMULAS
 _registered: dict[tuple[str, str | None], Rule] = {}
 listeners: list[Callable[[], None]] = []  # Told when a rule is registered.
 
@@ -77,7 +86,7 @@ def only_looks(name: str) -> bool:
 
 
 def is_attention(name: str) -> bool:
-    return name in products.ATTENTION or name == "_safe_softmax"
+    return name in attention.FORMULAS or name == "_safe_softmax"
 
 
 def find(name: str, schema: torch.FunctionSchema | None, is_view: bool) -> tuple[bool, Rule | None]:
