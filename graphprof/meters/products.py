@@ -133,7 +133,7 @@ def _transposed_conv(a: Args, out: Tensor) -> Cost:
 
 def _conv_backward(a: Args, out: Tensor) -> Cost:
     wanted, gradient = a["output_mask"], a["grad_output"]
-    macs = _conv_macs(a.get("input", a.get("self")), a["weight"], gradient, a.get("transposed", False))
+    macs = _conv_macs(a["input" if "input" in a else "self"], a["weight"], gradient, a.get("transposed", False))
     return sum(wanted[:2]) * macs, sum(wanted[2:]) * gradient.numel()
 
 

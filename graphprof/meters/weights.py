@@ -2,96 +2,141 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from graphprof.core.recording import Weight
+from graphprof.core.recording import Gap, Weight
 from graphprof.discovery.nodes import Found, in_declared_order
+from graphprof.meters import frozen, packed, sharded
+from graphprof.meters.held import BUFFER, Doubt, Held, distinct, hold, tensor_bytes
 from graphprof.meters.memory import PLAIN, parts_of
-from graphprof.tracing.shapes import arrays_in, describe_array
+from graphprof.meters.mixtures import Choices, Mixtures, may_be_block
+from graphprof.tracing.shapes import arrays_in
+
+_LAZY = Doubt("lazy", "has weights that get their size on its first call; give an input that runs it.", ("parameters",))
+_MATERIALIZE = UninitializedParameter.materialize.__code__
 
 
-def tensor_bytes(tensor: Tensor) -> int:
-    if type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_quantized:
-        return tensor.nbytes
-    size = sum([part.numel() * part.element_size() for part in parts_of(tensor)])
-    per_byte = {torch.quint4x2: 2, torch.quint2x4: 4}.get(tensor.dtype, 1) if tensor.is_quantized else 1
-    return -(-size // per_byte)
-
-
-def _unpack(packed: Any) -> list[Tensor]:
-    """The tensors inside a quantized kernel's packed weights."""
-    kind = packed._type().name()
-    if kind == "CellParamsBase":  # A recurrent cell: its biases, and a packed weight for input and for state.
-        _, biases, _, _, matrices = packed.__getstate__()[0]
-        return [*(_unpack(matrix)[0] for matrix in matrices), *biases]
-    if kind == "EmbeddingPackedParamsBase":
-        return [torch.ops.quantized.embedding_bag_unpack(packed)]
-    if kind == "LinearPackedParamsBase":
-        weight, bias = packed.__getstate__()[0][:2]
-        # A float16 kernel hands its weight back widened.
-        return [weight if weight.is_quantized else weight.half(), bias]
-    return list(packed.unpack()) if "PackedParams" in kind else []
-
-
-def _packed(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The weights that a quantized or scripted layer keeps outside its parameters."""
-    for name in ("_packed_params", "_packed_weight", "param", "_packed_weight_ih", "_packed_weight_hh"):
-        if isinstance(packed := getattr(module, name, None), torch.ScriptObject):
-            labels = ("weight", "bias", "2", "3") if name != "param" else ("w_ih", "w_hh", "b_ih", "b_hh")
-            yield from zip((f"{name}.{label}" for label in labels), _unpack(packed), strict=False)
+def is_making_a_lazy_weight() -> bool:
+    """Whether the op being reported allocates a lazy module's weight, which is no part of a call's memory."""
+    frame: Any = sys._getframe(1)
+    for _ in range(5):
+        if (frame := frame.f_back) is None or frame.f_code is _MATERIALIZE:
+            return frame is not None
+    return False
 
 
 def weight_ids(nodes: Sequence[Found]) -> set[int]:
-    """The identities of the parameters."""
+    """The identities of the parameters, and of the tensors that they wrap."""
     registered = chain.from_iterable([module._parameters.values() for found in nodes for _, module in found.modules()])
-    return {*map(id, registered), *(id(tensor) for found in nodes for _, tensor in found.parameters())} - {id(None)}
+    tensors = [*registered, *(tensor for found in nodes for _, tensor in found.parameters())]
+    wrappers = [tensor for tensor in tensors if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__")]
+    return {*map(id, tensors), *map(id, chain.from_iterable(map(parts_of, wrappers)))} - {id(None)}
 
 
 class _Census:
-    def __init__(self, usage: dict[int, bool], ran: Container[int]) -> None:
-        self.weights: dict[int, Weight] = {}
-        self._usage, self._ran = usage, ran
-        self._alive: list[object] = []  # Unpacked tensors are temporary, and a freed one's id would be used again.
+    def __init__(self, nodes: Sequence[Found]) -> None:
+        self.held: list[Held] = []
+        self.gaps: set[Gap] = set()
+        self._nodes = nodes
+        self._blocks: list[Any] = []
+        # By the module's id.
+        self._holdings: dict[int, list[Held]] = {}
+        self._node_of: dict[int, int] = {}
+        self._sharded: dict[int, dict[str, Held]] = {}
+        self._leftovers: set[int] = set()
+        self._ties: dict[int, Tensor] = {}
+        self._manages_shards: dict[type, bool] = {}
+
+    def add(self, node: int, prefix: str, found: Iterable[Held | Doubt]) -> list[Held]:
+        added = []
+        for item in found:
+            if isinstance(item, Held):
+                item.name, item.node = prefix + item.name, node
+                added.append(item)
+            else:
+                self._doubt(node, prefix, item)
+        self.held += added
+        return added
+
+    def _doubt(self, node: int, prefix: str, doubt: Doubt) -> None:
+        name = self._nodes[node].name
+        text = f"{prefix.removesuffix('.') or name} {doubt.text}"
+        self.gaps.add(Gap(doubt.kind, name, text, doubt.lower_bounds, doubt.estimates))
 
     def add_module(self, node: int, prefix: str, module: Any) -> None:
-        if parameters := module._parameters.items():
-            self.add(node, prefix, parameters)
-        if buffers := module._buffers.items():
-            self.add(node, prefix, buffers, "buffer")
-            for name, mask in buffers:
-                if name[-5:] == "_mask":
-                    self._note_pruning(dict(parameters).get(name[:-4] + "orig"), mask)
-        if type(module).__module__.startswith(("torch.ao.", "torch.jit.")):
-            self._alive.append(packed := list(_packed(module)))
-            self.add(node, prefix, packed, "frozen")
+        found: list[Held | Doubt] = []
+        try:
+            found += self._read(module)
+        except Exception as error:  # These are other libraries' private parts, and the program must go on.
+            text = f"has weights that could not be read ({type(error).__name__}); count them on the plain model."
+            found.append(Doubt("packed", text, ("parameters",)))
+        self._holdings.setdefault(id(module), self.add(node, prefix, found))
+        self._node_of.setdefault(id(module), node)
+        if may_be_block(module):
+            self._blocks.append((module, prefix))
 
-    def add(self, node: int, prefix: str, named: Iterable[tuple[str, Tensor]], kind: str = "") -> None:
-        """Without a `kind`, these are parameters that ops can be seen to use."""
-        weights = self.weights
-        for name, tensor in named:
-            if (key := id(tensor)) in weights:
-                known = weights[key]
-                weights[key] = replace(known, names=(*known.names, prefix + name), nodes=(*known.nodes, node))
-            elif type(tensor) in PLAIN or not (tensor is None or torch.nn.parameter.is_lazy(tensor)):
-                used = kind != "frozen" and self._usage.get(key, True)
-                # Ops see what holds a packed weight, and what a tensor subclass wraps.
-                if not used and (kind or hasattr(tensor, "__tensor_flatten__")):
-                    used = node in self._ran
-                own_kind = kind or ("trainable" if tensor.requires_grad else "frozen")
-                shape, size = describe_array(tensor), tensor_bytes(tensor)
-                weights[key] = Weight((prefix + name,), (node,), own_kind, shape, tensor.numel(), size, 0, used)
+    def _read(self, module: Any) -> Iterator[Held | Doubt]:
+        cls = type(module)
+        if cls not in self._manages_shards:
+            self._manages_shards[cls] = sharded.manages_shards(cls)
+        for layer, shard in sharded.taken_over(module) if self._manages_shards[cls] else ():
+            self._sharded.setdefault(id(layer), {})[shard.name] = shard
+        shards = self._sharded.get(id(module), {})
+        held = {name: replace(shard) for name, shard in shards.items()}
+        for kind, named in (("", module._parameters.items()), (BUFFER, module._buffers.items())):
+            for name, tensor in named:
+                if tensor is None or name in shards or name == "_flat_param":
+                    continue
+                if type(tensor) in PLAIN or not is_lazy(tensor):
+                    held[name] = hold(name, tensor, BUFFER if id(tensor) in self._leftovers else kind)
+                else:
+                    yield _LAZY
+        yield from held.values()
 
-    def _note_pruning(self, parameter: Tensor | None, mask: Tensor | None) -> None:
-        """A tied weight is pruned as its owner has it."""
-        weight = self.weights.get(id(parameter))
-        if weight and len(weight.names) == 1 and mask is not None and not mask.is_meta:
-            self.weights[id(parameter)] = replace(weight, pruned=int((mask == 0).sum()))
+        for name, mask in held.items():
+            if name[-5:] == "_mask" and (pruned := held.get(name[:-4] + "orig")) and not mask.tensor.is_meta:
+                pruned.pruned = int((mask.tensor == 0).sum())
+        if "_hf_hook" in module.__dict__:
+            self._ties |= sharded.stated_ties(module)
+            for name, weight in [item for item in held.items() if item[1].tensor.is_meta]:
+                original = sharded.offloaded(module, name)
+                weight.tensor = self._ties.get(id(weight.tensor), weight.tensor) if original is None else original
+                weight.is_hidden = True
+        if not all(map(packed.is_ordinary, held.values())) or packed.hides_weights(module):
+            self._leftovers.update(map(id, packed.replaced_by_pt2e(module)))
+            yield from packed.read(module, list(held.values()))
+        if cls.__module__.startswith(("torch.ao.", "torch.jit.")):
+            yield from packed.in_script_objects(module)
+            yield from frozen.read(module) if frozen.is_frozen(module) else ()
+
+    def add_strays(self, strays: list[tuple[int, Tensor]]) -> None:
+        known = {id(tensor) for held in self.held for tensor in (held.tensor, *held.twins)} if strays else ()
+        for number, (node, tensor) in enumerate([stray for stray in strays if id(stray[1]) not in known]):
+            [held] = self.add(node, self._nodes[node].prefix, [hold(f"undeclared.{number}", tensor)])
+            held.is_stray = True
+
+    def note_use(self, usage: dict[int, bool], strays: set[int], ran: Collection[int]) -> None:
+        """A tensor that was not there when the metering began may have been used."""
+        for held in self.held:
+            if held.twins or held.is_hidden:
+                seen = any(usage.get(id(tensor)) or id(tensor) in strays for tensor in (held.tensor, *held.twins))
+                held.used = seen or (held.is_hidden and held.node in ran)
+            else:
+                held.used = usage.get(id(held.tensor), True)
+
+    def note_idle(self, choices: Choices) -> None:
+        prefixes = {id(block): prefix for block, prefix in self._blocks}
+        mixtures = Mixtures(self._holdings, self._node_of, choices)
+        for block, doubt in mixtures.mark(block for block, _ in self._blocks):
+            self._doubt(self._node_of[id(block)], prefixes[id(block)], doubt)
 
 
 def census(
@@ -99,25 +144,31 @@ def census(
     starts: list[int],
     strays: list[tuple[int, Tensor]],
     usage: dict[int, bool],
-    ran: Container[int],
+    ran: Collection[int],
     earlier: Iterable[Weight],
+    choices: Choices | None = None,
+    gaps: set[Gap] | None = None,
 ) -> tuple[Weight, ...]:
-    """The weights below `starts`, and the `strays` that nodes used without holding them.
+    """The weights below `starts`, and the `strays` that nodes used without holding them. Adds to `gaps`.
 
     They come in torch's order, so that a tied weight has the owner that torch gives it. A model that has been
     deleted, and not replaced, keeps its `earlier` ones.
     """
-    taken, order = _Census(usage, ran), in_declared_order(nodes, starts)
+    taken, order = _Census(nodes), in_declared_order(nodes, starts)
     for index in order:
         found = nodes[index]
         if found.held_parameters:
-            taken.add(index, found.prefix, found.parameters())
+            taken.add(index, found.prefix, [_LAZY if is_lazy(p) else hold(name, p) for name, p in found.parameters()])
         for path, module in found.modules():
             taken.add_module(index, found.prefix + path, module)
-    for number, (index, tensor) in enumerate([stray for stray in strays if id(stray[1]) not in taken.weights]):
-        taken.add(index, nodes[index].prefix, [(f"undeclared.{number}", tensor)])
+    taken.add_strays(strays)
+    if ran:
+        taken.note_use(usage, {id(tensor) for _, tensor in strays}, ran)
+    taken.note_idle(choices or Choices())
+    if gaps is not None:
+        gaps |= taken.gaps
     deleted = {index for index in order if nodes[index].vacant or nodes[index].has_died()}
-    return (*taken.weights.values(), *(weight for weight in earlier if weight.nodes[0] in deleted))
+    return (*distinct(taken.held), *(weight for weight in earlier if weight.nodes[0] in deleted))
 
 
 def optimizer_bytes(optimizer: Any) -> int | None:
