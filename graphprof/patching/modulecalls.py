@@ -1,6 +1,6 @@
 """Being told of each call of any torch module, just before it looks up its `forward`.
 
-Every call first reads the module's `_compiled_call_impl`, so a property there sees it and adds no frame around it.
+Every call first reads the module's `_compiled_call_impl`, so a descriptor there sees it and adds no frame around it.
 """
 
 from __future__ import annotations
@@ -22,24 +22,33 @@ _observers: list[Observer] = []
 _compiles: list[None] = []  # An entry for each that is in progress.
 
 
-def _property() -> property:
-    compiling = compiling_test()
+class _Observed:
+    """Not a `property`, which torch.jit.script would try to compile."""
 
-    def read(module: Any) -> object:
-        if not compiling():
+    def __init__(self) -> None:
+        self._compiling = compiling_test()
+        never_compile(_Observed.__get__.__code__, nor_its_callees=True)
+
+    def __get__(self, module: Any, owner: type | None = None) -> object:
+        if module is None:
+            return None
+        if not self._compiling():
             for observer in _observers:
                 observer(module)
         return module.__dict__.get(_NAME)
 
-    never_compile(read.__code__, nor_its_callees=True)
-    return property(read, lambda module, call: module.__dict__.update({_NAME: call}), lambda m: m.__dict__.pop(_NAME))
+    def __set__(self, module: Any, call: object) -> None:
+        module.__dict__[_NAME] = call
+
+    def __delete__(self, module: Any) -> None:
+        module.__dict__.pop(_NAME, None)
 
 
 def _update() -> None:
     """Compiled code that has seen the attribute would compile again if it changed, so it must only ever see None."""
     with lock:
         if cls := getattr(sys.modules.get(_MODULES), "Module", None):
-            setattr(cls, _NAME, _property() if _observers and not _compiles and not is_checked(_NAME) else None)
+            setattr(cls, _NAME, _Observed() if _observers and not _compiles and not is_checked(_NAME) else None)
 
 
 @contextmanager
