@@ -275,8 +275,8 @@ print(totals.params, totals.macs, len(totals.unknown_ops), peak() - before)
 
 
 def test_parameters_that_discovery_cannot_see_belong_to_the_node_that_uses_them():
-    hidden = nn.Linear(4, 4)
-    report = graphprof.summary(nn.Sequential(Calls(lambda self, x: hidden(x))), torch.ones(4))
+    hidden = nn.Parameter(torch.ones(4, 5))
+    report = graphprof.summary(nn.Sequential(Calls(lambda self, x: x @ hidden)), torch.ones(4))
     assert column(report, "net_params") == {"Sequential": 0, "0": 20}
 
 
