@@ -77,8 +77,9 @@ class Meter:
         used_torch = self.saw_tensors or any(metering.ops for metering in meterings) or any(node.mode for node in nodes)
         if any(metering.calls for metering in meterings) and not used_torch:  # Then nothing is known of its compute.
             nodes = tuple(replace(node, opaque=True) for node in nodes)
+        recording = self.stated.completed(replace(recording, nodes=nodes))
         return replace(
-            self.stated.completed(replace(recording, nodes=nodes)),
+            recording,
             weights=self.weights,
             outside_ops=tuple(sorted(self.outside_ops)),
             gaps=(*recording.gaps, *self.gaps),
