@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 from torch import Tensor
@@ -26,6 +26,7 @@ class Meter:
         self._nodes, self._roots, self._paths = nodes, roots, paths
         self._lock = threading.RLock()
         self.open_blocks = 0
+        self.on_commit: Callable[[MeteredRun, int, Metering], None] | None = None  # Is given each path's figures.
         self.allocator = AllocatorPeak()
         self.reset()
 
@@ -58,6 +59,8 @@ class Meter:
             for path, tally in () if run.failed else list(run.tallies.items()):
                 before, taken = self.meterings.get(path), tally.take()
                 self.meterings[path] = add_meterings([before, taken]) if before else taken
+                if self.on_commit:
+                    self.on_commit(run, path, taken)
 
     def weigh(self) -> None:
         for run in list(self.unfinished):
