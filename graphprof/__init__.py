@@ -23,6 +23,8 @@ _HOMES = {
     "OpInfo": "discovery.costs",
     "WeightInfo": "discovery.costs",
     "Gap": "core.recording",
+    "register_stream": "discovery.adapters",
+    "Usage": "patching.usage",
     "register_rule": "meters.rules",
     "OpCost": "meters.rules",
 }
@@ -37,6 +39,7 @@ __all__ = [
     "Report",
     "Style",
     "Table",
+    "Usage",
     "WeightInfo",
     "compare",
     "gather",
@@ -45,17 +48,19 @@ __all__ = [
     "profile",
     "register_adapter",
     "register_rule",
+    "register_stream",
     "summary",
 ]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from graphprof.core.recording import Gap
-    from graphprof.discovery.adapters import register_adapter
+    from graphprof.discovery.adapters import register_adapter, register_stream
     from graphprof.discovery.costs import Call, OpInfo, WeightInfo
     from graphprof.distributed import gather
     from graphprof.meters.rules import OpCost, register_rule
     from graphprof.oneshot import profile, summary
+    from graphprof.patching.usage import Usage
     from graphprof.profiler import Profiler
     from graphprof.report import Report, compare, load, merge
     from graphprof.table import Diagram, Table

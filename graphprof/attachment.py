@@ -226,6 +226,7 @@ class Attachment:
         if self._is_live:
             self.watch.restart()
         self.tracer.partly_metered.clear()
+        self.tracer.paths.tokens.clear()
         if self._meter:
             self._meter.reset()
 
@@ -286,7 +287,7 @@ class Attachment:
         meterings, keys = dict(meter.meterings) if meter else {}, self.tracer.paths.snapshot()
         recording = self._final or self._describe()
         self.gaps.update(partly_metered(recording.nodes[node].name) for node in list(self.tracer.partly_metered))
-        paths, timeline = used_paths(keys, timings, meterings, timeline)
+        paths, timeline = used_paths(keys, timings, meterings, self.tracer.paths.tokens, timeline)
         root_paths = [path for path in paths if path.parent == NO_PARENT]
         recording = replace(
             recording,

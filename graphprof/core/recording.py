@@ -92,6 +92,14 @@ class Metering(Record, frozen=True):
     under: str = ""  # That root's name, if there were several.
 
 
+class Tokens(Record, frozen=True):
+    """What a language model has reported of its own use, summed over the generations that came with a report."""
+
+    generations: Int = 0
+    prompt: Int = 0
+    new: Int = 0
+
+
 class Path(Record, frozen=True):
     """The calls of one node under one chain of callers. A parent comes before its children."""
 
@@ -100,6 +108,7 @@ class Path(Record, frozen=True):
     shapes: str = ""
     timing: Timing = Timing()
     metering: Metering = Metering()
+    tokens: Tokens = Tokens()
 
 
 class Track(Record, frozen=True, order=True):

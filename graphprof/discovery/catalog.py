@@ -45,7 +45,10 @@ class Catalog:
         """A root takes the node of a dead one that had the same name and `build`."""
         if isinstance(model, type):
             raise TypeError(f"expected a model, not the class {model.__name__}: make an instance of it first")
-        index = self.add_model(model, name or type(model).__name__, insist=name is not None, build=("root", build))
+        own_name = (name_of := self.searcher.kinds[type(model)].adapter.name) and name_of(model)
+        index = self.add_model(
+            model, name or own_name or type(model).__name__, insist=name is not None, build=("root", build)
+        )
         if index not in self.roots:
             self.roots.append(index)
         return index
@@ -92,7 +95,7 @@ class Catalog:
             index = self.add_node(name, kind.cls.__name__, (build, _parameter_shapes(model) if kind.is_module else ()))
             node = self.nodes[index]
             node.model, node.is_module, node.level = reference, kind.is_module, level * kind.is_module
-            node.entries = [Entry(index, reference, name, name, name == kind.adapter.relay) for name in methods]
+            node.entries = [Entry(index, reference, name, name, name == kind.adapter.inner_entry) for name in methods]
             if kind.is_module:
                 _enter_module(index, node, kind, state)
             self._unsearched.append(index)

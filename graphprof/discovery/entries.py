@@ -8,11 +8,14 @@ from functools import partial
 from itertools import count
 from types import FrameType
 
+from graphprof.discovery.adapters import Adapter
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.nodes import Entry
 from graphprof.discovery.places import owner_of
+from graphprof.patching.adapted import wrap_pipe, wrap_reading_usage
 from graphprof.patching.compilers import is_forward_checked
 from graphprof.patching.methods import Patch, patch
+from graphprof.patching.usage import UsageSite
 from graphprof.patching.wrappers import wrap
 from graphprof.tracing.objects import Function, Ref
 from graphprof.tracing.paths import Site
@@ -91,12 +94,19 @@ class PatchedEntries:
             site = next(site for site in sites if site not in self._later_wrappers)
             patched.later = self._patch(patched.entry, site, guarded, is_later=True)
 
+    def _adapter_of(self, node: int) -> Adapter:
+        return self._catalog.searcher.kinds[type(self._catalog.nodes[node].model())].adapter
+
     def site(self, node: int, method: str) -> Site:
         if (site := self._sites.get((node, method))) is None:
-            is_model = self._catalog.nodes[node].type != "stage"
-            site = self._sites[node, method] = Site(
-                node, method, is_model=is_model, is_root=node in self._catalog.roots
-            )
+            nodes, is_root = self._catalog.nodes, node in self._catalog.roots
+            if read_usage := self._adapter_of(node).read_usage:
+                site = UsageSite(
+                    node, method, is_root, lambda: nodes[node].model(), read_usage, self._tracer.paths.add_tokens
+                )
+            else:
+                site = Site(node, method, is_model=nodes[node].type != "stage", is_root=is_root)
+            self._sites[node, method] = site
         return site
 
     def site_of(self, frame: FrameType) -> Site | None:
@@ -107,9 +117,12 @@ class PatchedEntries:
         return None
 
     def _patch(self, entry: Entry, site: Site, guarded: Collection[int], is_later: bool = False) -> Patch | None:
-        tracer = self._tracer
+        tracer, adapter = self._tracer, self._adapter_of(entry.node)
+        wrap_entry = (
+            wrap_pipe if entry.attribute in adapter.pipes else wrap_reading_usage if adapter.read_usage else wrap
+        )
         wrapping = (
-            partial(_noting_wrap, self._later_wrappers, tracer, site) if is_later else partial(wrap, tracer, site)
+            partial(_noting_wrap, self._later_wrappers, tracer, site) if is_later else partial(wrap_entry, tracer, site)
         )
         holder, attribute = entry.holder(), entry.attribute
         is_guarded = id(type(holder)) in guarded

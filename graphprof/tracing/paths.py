@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing
+from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing, Tokens
 
 OTHER_SHAPES = "other shapes"
 _SPARE_PATHS = 10_000
@@ -62,6 +62,7 @@ class PathTable:
         self.top = Route(NO_PARENT, None, "", NO_PARENT, ())
         self.nodes = 0
         self.lock = threading.RLock()
+        self.tokens: dict[int, Tokens] = {}  # By path.
         self._paths: dict[PathKey, int] = {}
         self._first_between: dict[tuple[int, int, str], int] = {}
         self._shared_routes: dict[tuple[int, int, tuple[str, ...]], Route] = {}
@@ -69,6 +70,11 @@ class PathTable:
     def snapshot(self) -> list[PathKey]:
         with self.lock:
             return list(self._paths)
+
+    def add_tokens(self, path: int, generations: int, prompt: int, new: int) -> None:
+        with self.lock:
+            before = self.tokens.get(path, Tokens())
+            self.tokens[path] = Tokens(before.generations + generations, before.prompt + prompt, before.new + new)
 
     def route(self, caller: Route, site: Site, shapes: str) -> Route:
         if (route := caller.next.get((site, shapes))) is not None:
@@ -87,7 +93,11 @@ class PathTable:
 
 
 def used_paths(
-    keys: Sequence[PathKey], timings: Mapping[int, Timing], meterings: Mapping[int, Metering], timeline: tuple[Run, ...]
+    keys: Sequence[PathKey],
+    timings: Mapping[int, Timing],
+    meterings: Mapping[int, Metering],
+    tokens: Mapping[int, Tokens],
+    timeline: tuple[Run, ...],
 ) -> tuple[tuple[Path, ...], tuple[Run, ...]]:
     """The paths that have figures, renumbered. The table also holds those of runs that were reset or are in flight."""
     used = {*timings, *meterings}.union(*(run.path for run in timeline))
@@ -95,9 +105,16 @@ def used_paths(
         if index in used:
             used.add(keys[index].parent)
     moved = {old: new for new, old in enumerate(sorted({NO_PARENT, *used}), NO_PARENT)}
-    untimed, unmetered = Timing(), Metering()
+    untimed, unmetered, no_tokens = Timing(), Metering(), Tokens()
     paths = tuple(
-        Path(moved[key.parent], key.node, key.shapes, timings.get(index, untimed), meterings.get(index, unmetered))
+        Path(
+            moved[key.parent],
+            key.node,
+            key.shapes,
+            timings.get(index, untimed),
+            meterings.get(index, unmetered),
+            tokens.get(index, no_tokens),
+        )
         for index, key in enumerate(keys)
         if index in used
     )
