@@ -14,6 +14,7 @@ from graphprof.core.recording import Gap, Metering, Recording, Weight
 from graphprof.discovery.nodes import Found
 from graphprof.meters.allocator import AllocatorPeak
 from graphprof.meters.dispatch import unwatched
+from graphprof.meters.mixtures import Choices
 from graphprof.meters.stated import StatedCosts
 from graphprof.meters.tally import MeteredRun
 from graphprof.meters.unseen import UnseenWork
@@ -35,6 +36,7 @@ class Meter:
         self.meterings: dict[int, Metering] = {}  # By path.
         self.weights: tuple[Weight, ...] | None = None
         self.attention = self.saw_tensors = self.other_workers = False
+        self.choices = Choices()
         self.stated = StatedCosts(self._nodes)
         self.outside_ops: set[str] = set()  # Those on the model's parameters that ran in no call.
         self.strays: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -70,8 +72,10 @@ class Meter:
         starts = [*self._roots, *sorted(node for node in ran if not self._nodes[node].vacant)]
         with unwatched():
             strays = [(self.stray_users[key], weight) for key, weight in self.strays.items()]
-            usage, self.gaps = self.unseen.gaps(self.usage)
-            self.weights = census(self._nodes, starts, strays, usage if ran else {}, ran, self.weights or ())
+            usage, unseen = self.unseen.gaps(self.usage)
+            gaps = set(unseen)
+            self.weights = census(self._nodes, starts, strays, usage, ran, self.weights or (), self.choices, gaps)
+            self.gaps = sorted(gaps)
             self.weights += self.stated.weights(starts)
 
     def completed(self, recording: Recording) -> Recording:

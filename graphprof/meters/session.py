@@ -12,9 +12,11 @@ from torch.nn import Parameter
 from graphprof.meters.backward import GraphOwners, in_backward
 from graphprof.meters.dispatch import Op, unwatched
 from graphprof.meters.meter import Meter
+from graphprof.meters.mixtures import CHOOSING_OPS
 from graphprof.meters.tally import MeteredCall, MeteredRun, OpTally, Tally
 from graphprof.meters.values import Scanner
 from graphprof.meters.watches import Watches
+from graphprof.meters.weights import is_making_a_lazy_weight
 from graphprof.tracing.shapes import arrays_in, describe_arguments, describe_array
 from graphprof.tracing.span import FAILED, FIRST_ITEM, RESUMED, ROOT, SUSPENDED, Span
 
@@ -124,8 +126,10 @@ class Session:
         is_outside = call.is_replay or call is not span.state
         if self._use((*args, *kwargs.values()) if kwargs and not op.is_view else args[: op.operands], call.node):
             call = call if is_outside else _call_of(self._current.get())  # Its model may have a span by now.
-        if op.is_view:
+        if op.is_view or (op.name == "empty" and is_making_a_lazy_weight()):
             return
+        if op.name in CHOOSING_OPS:
+            meter.choices.note(op.name, args, out, call.node, call)
 
         tensors = (out,) if type(out) is Tensor else _tensors(out)
         if (now := call.run.live.note(tensors, op.allocates)) > call.peak:
