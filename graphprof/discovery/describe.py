@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphprof.core.recording import Node
+from graphprof.discovery.adapters import package_of
 from graphprof.discovery.nodes import Found, in_declared_order
 from graphprof.tracing.torchstate import loaded_torch
 
@@ -72,15 +73,20 @@ def describe_nodes(nodes: Sequence[Found], roots: Sequence[int]) -> tuple[Node, 
     current = in_declared_order(nodes, roots) if any(node.vacant for node in nodes) else range(len(nodes))
     described = []
     for index, (found, device) in enumerate(zip(nodes, _devices(nodes), strict=True)):
-        details = mode = ""
+        details = mode = package = ""
         if (model := found.model()) is None and found.described:
             device, details, mode = found.described.device, found.described.details, found.described.mode
+            package = found.described.package
         elif model is not None and found.is_module:
             details = "" if found.compiled else _details(model.__dict__)
             mode = "train" if getattr(model, "training", False) else "eval"
+        elif model is not None:
+            package = package_of(type(model))
         replaced = found.vacant and index not in current
         declares = () if replaced else found.declares
-        found.described = Node(found.name, found.type, declares, device or "cpu", details, mode, found.opaque, replaced)
+        found.described = Node(
+            found.name, found.type, declares, device or "cpu", details, mode, found.opaque, replaced, package=package
+        )
         described.append(found.described)
     return tuple(described)
 
