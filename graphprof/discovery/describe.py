@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 from graphprof.core.recording import Node
 from graphprof.discovery.adapters import package_of
 from graphprof.discovery.nodes import Found, in_declared_order
+from graphprof.tracing.accelerator import Accelerator
 from graphprof.tracing.torchstate import loaded_torch
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch import device as Device
 
 _SETTING_NAMES = """in_features out_features in_channels out_channels kernel_size stride padding dilation groups
     num_features normalized_shape num_groups num_embeddings embedding_dim embed_dim num_heads input_size
@@ -25,6 +27,15 @@ _SETTING_NAMES = """in_features out_features in_channels out_channels kernel_siz
 _is_setting = frozenset(_SETTING_NAMES.split()).__contains__
 _SAMPLED = 16
 _PLAIN = {int, bool, tuple, str}
+
+
+def _execution_device(module: Any) -> Device | None:
+    """accelerate keeps an offloaded module's weights elsewhere, and its hook says where the module runs."""
+    hook = vars(module).get("_hf_hook")
+    for part in () if hook is None else getattr(hook, "hooks", (hook,)):
+        if (device := getattr(part, "execution_device", None)) is not None:
+            return loaded_torch().device(device)
+    return None
 
 
 def _first_weight(found: Found) -> Tensor | None:
@@ -40,8 +51,19 @@ def first_weights(nodes: Sequence[Found]) -> list[Tensor]:
     return [weight for weight in map(_first_weight, nodes) if weight is not None]
 
 
+def device_of(found: Found) -> Device | None:
+    """Where a node computes, if it has weights or a hook that tell."""
+    for _, module in found.modules():
+        if "_hf_hook" in module.__dict__ and (device := _execution_device(module)) is not None:
+            return device
+        for weight in (*module._parameters.values(), *module._buffers.values()):
+            if weight is not None:
+                return weight.device
+    return next((parameter.device for _, parameter in found.parameters()), None) if found.held_parameters else None
+
+
 class GpuFinder:
-    """Gives the GPUs that the weights are on now, or None if there are no weights."""
+    """Gives the devices that the nodes compute on now."""
 
     def __init__(self, nodes: Sequence[Found]) -> None:
         self._nodes = nodes
@@ -50,12 +72,11 @@ class GpuFinder:
     def reset(self) -> None:
         self._sample = None
 
-    def __call__(self) -> set[int] | None:
+    def __call__(self) -> set[Device]:
         if self._sample is None:  # The shallowest, and some from all over.
-            nodes = [node for node in self._nodes if _first_weight(node) is not None]
+            nodes = [node for node in self._nodes if device_of(node) is not None]
             self._sample = nodes[:_SAMPLED] + nodes[:: len(nodes) // _SAMPLED + 1]
-        weights = first_weights(self._sample)
-        return {weight.get_device() for weight in weights if weight.is_cuda} if weights else None
+        return {device for device in map(device_of, self._sample) if device is not None}
 
 
 def _details(state: dict[str, Any]) -> str:
@@ -91,9 +112,14 @@ def describe_nodes(nodes: Sequence[Found], roots: Sequence[int]) -> tuple[Node, 
     return tuple(described)
 
 
+@cache
+def _device_name(device: Device | None) -> str:
+    return "" if device is None else str(device)
+
+
 def _devices(nodes: Sequence[Found]) -> list[str]:
     """A module without weights is on the device of its children if they agree, else on its parent's."""
-    devices = ["" if w is None else "cpu" if w.is_cpu else str(w.device) for w in map(_first_weight, nodes)]
+    devices = [_device_name(device) for device in map(device_of, nodes)]
     if {"", "cpu"}.issuperset(devices):
         return devices
     for index, found in reversed(list(enumerate(nodes))):
@@ -129,7 +155,15 @@ def configuration(nodes: Sequence[Node]) -> tuple[tuple[str, str], ...]:
     settings = dict(_machine())
     if torch := loaded_torch():
         settings.update(torch=str(torch.__version__), threads=str(torch.get_num_threads()))
-        if gpus := [device for device in {node.device for node in nodes} if device.startswith("cuda")]:
-            names = sorted({torch.cuda.get_device_name(gpu) for gpu in gpus})
-            settings.update(gpu=" / ".join(names), cuda=str(torch.version.cuda))
+        if accelerator := Accelerator.of(torch):
+            settings.update(_accelerator_settings(accelerator, {node.device for node in nodes}))
     return tuple(settings.items())
+
+
+def _accelerator_settings(accelerator: Accelerator, devices: set[str]) -> dict[str, str]:
+    kind, places = accelerator.kind, [device.partition(":") for device in devices]
+    indexes = [int(index or 0) for own_kind, _, index in places if own_kind == kind]
+    if not indexes or not accelerator.may_be_in_use():  # Not so in a forked child.
+        return {}
+    version = getattr(accelerator.torch.version, kind, None)
+    return {"gpu": " / ".join(sorted(set(map(accelerator.name, indexes)))), **({kind: version} if version else {})}

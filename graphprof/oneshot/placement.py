@@ -3,35 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from itertools import chain
 
 import torch
 
-from graphprof.discovery.describe import first_weights
+from graphprof.discovery.describe import device_of
 from graphprof.discovery.nodes import Found
+from graphprof.tracing.accelerator import Accelerator
 
 
 def input_device(root: object, nodes: list[Found]) -> torch.device | None:
-    if isinstance(root, torch.nn.Module):
-        if "_hf_hook" in vars(root):
+    """That of the first weights. None leaves the inputs where they are."""
+    for module in root.modules() if isinstance(root, torch.nn.Module) else ():
+        if "_hf_hook" in vars(module):
             return None  # accelerate places the inputs, and its offloaded weights read as "meta".
-        if (first := next(root.parameters(), None)) is not None:
+        if (first := next(module.parameters(recurse=False), None)) is not None:
             return first.device
-    return next((weight.device for weight in first_weights(nodes)), None)
+    for node in nodes:
+        if any("_hf_hook" in vars(module) for _, module in node.modules()):
+            return None
+        if (device := device_of(node)) is not None:
+            return device
+    return None
 
 
 def device_waiter(nodes: list[Found]) -> Callable[[], None]:
-    """Gives a function that waits until the models' devices have done their work."""
-    weights = first_weights(nodes) if torch.cuda.is_available() else []
+    """Gives a function that waits until the devices have done their work."""
+    accelerator = Accelerator.of(torch)
+    if accelerator is None or not accelerator.module.is_available():
+        return lambda: None
+    found = [accelerator.index_of(device) for device in set(map(device_of, nodes)) if device is not None]
 
     def wait() -> None:
-        if torch.cuda.is_initialized():
-            for gpu in {weight.device for weight in weights if weight.is_cuda} or [None]:
-                torch.cuda.synchronize(gpu)
+        if accelerator.may_be_in_use():
+            for index in set(chain(found, accelerator.in_use())) - {None}:
+                accelerator.torch.accelerator.synchronize(index)
 
     return wait
 
 
-def forked_random_state() -> AbstractContextManager[None]:
-    """A block after which torch's generators are as before it."""
-    return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ())
+def save_device_randomness() -> Callable[[], None]:
+    """Gives a function that puts the devices' random streams back as they are now."""
+    accelerator = Accelerator.of(torch)
+    if accelerator is None or not accelerator.may_be_in_use():
+        return lambda: None
+    module = accelerator.module
+    states = [module.get_rng_state(index) for index in range(module.device_count())]
+
+    def restore() -> None:
+        for index, state in enumerate(states):
+            module.set_rng_state(state, index)
+
+    return restore

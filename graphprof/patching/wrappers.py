@@ -40,7 +40,7 @@ def keep_from_compiler() -> None:
 
 
 def _plain(tracer: Tracer, site: Site, function: Function, owner: Ref | None) -> Function:
-    compiling, current, log = compiling_test(), tracer.current, tracer.log.spans
+    compiling, current, log, host = compiling_test(), tracer.current, tracer.log.spans, tracer.host
 
     def wrapper(*args: object, **kwargs: object) -> object:
         # Every layer's call pays for each line here, so what the tracer has decided before is not asked again.
@@ -61,7 +61,7 @@ def _plain(tracer: Tracer, site: Site, function: Function, owner: Ref | None) ->
             result = function(*args, **kwargs) if kwargs else function(*args)
             if type(result) in LAZY:
                 result = continued(tracer, site, span, result)
-            span.end = clock()
+            span.end = clock() if clock is host else clock(result)  # type: ignore[call-arg]
             current.reset(token)
             if span.flags or len(log) > FLUSH_INSIDE_RUN:
                 tracer.after_end(span, result)

@@ -23,6 +23,9 @@ class Costs(NamedTuple):
     step: int = 0
     job: int = 0
 
+    def plus(self, ns: int) -> Costs:
+        return Costs(*(cost + ns for cost in self))
+
 
 _PLAIN, _AWAITED, _STEP, _JOB, _FREE = range(5)  # The last is a root or a piece, whose cost is in no figure.
 _TIMING = ("calls", "errors", "total_ns", "net_ns", "critical_ns", "waited_ns", "streams", "first_item_ns")
@@ -65,9 +68,8 @@ class Aggregates(NamedTuple):
         for field in ("total_ns", "net_ns", "critical_ns", "waited_ns"):
             np.add.at(sums[field], path, getattr(folded, field))
         spans = sums["spans"]
-        spans += np.bincount(path * spans.shape[1] + _KINDS[records["flags"]], minlength=spans.size).reshape(
-            spans.shape
-        )
+        kinds = _KINDS[records["flags"] & (len(_KINDS) - 1)]
+        spans += np.bincount(path * spans.shape[1] + kinds, minlength=spans.size).reshape(spans.shape)
         sums["calls"] += np.bincount(path[(records["step"] == 0) & ~flagged(records, CUT)], minlength=len(sums))
         sums["errors"] += np.bincount(path[flagged(records, FAILED)], minlength=len(sums))
 

@@ -1,157 +1,207 @@
-"""Time on an asynchronous device.
+"""The clock of a run that may use an accelerator.
 
-A host clock bills a kernel to whichever node next waits for it. So each reading also queues an event, and is
-later moved to when the device got there. Nothing waits for the device until a report is asked for.
+A host clock bills a kernel to whichever call next waits for it. So a reading also records an event, and the flush
+moves it to when the device got there (`attribution.py`). Nothing waits for the device until a report is asked for.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
 
+from graphprof.core.recording import Gap
+from graphprof.tracing.accelerator import Accelerator, DeviceTimer, Stamp
+from graphprof.tracing.attribution import HOST_RESULT, NO_RESULT, Attribution, Mark
+from graphprof.tracing.objects import SCALARS
 from graphprof.tracing.records import Records
-from graphprof.tracing.span import OPEN, Clock, Span
+from graphprof.tracing.shapes import members
+from graphprof.tracing.span import Clock, Span
 from graphprof.tracing.torchstate import loaded_torch
 
-_ANCHOR_LIFE_NS = 10**9  # `elapsed_time` is a float32 of milliseconds, so it blurs with distance.
-_NOT_YET = 1 << 62
+_LAUNCH_NS = 3_000  # No kernel is launched from Python in less, so readings that are closer share their events.
+_LOOK_AGAIN_NS = 10**6  # Moving a model takes longer.
+_ITEMS_SEARCHED, _DEPTH_SEARCHED = 8, 3
 
 
-class Event(Protocol):
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-    def elapsed_time(self, end: Event, /) -> float: ...
-
-
-class Device(Protocol):
-    def mark(self) -> Event:
-        """An event behind all the work that this thread has queued."""
-
-    def anchor(self) -> Event:
-        """An event behind nothing, which happens now."""
-
-    def capturing(self) -> bool:
-        """Whether work is being captured into a graph instead of run."""
-
-
-class Cuda:
-    def __init__(self, index: int) -> None:
-        self._cuda = loaded_torch().cuda
-        self._index = index
-        self._idle_stream: object = None
-
-    def _event_on(self, stream: object) -> Event:
-        event = self._cuda.Event(enable_timing=True)
-        event.record(stream)
-        return event
-
-    def mark(self) -> Event:
-        return self._event_on(self._cuda.current_stream(self._index))
-
-    def anchor(self) -> Event:
-        if self._idle_stream is None:
-            # torch deals streams from a pool for each priority, and programs seldom draw on this one.
-            self._idle_stream = self._cuda.Stream(self._index, priority=-1)
-        return self._event_on(self._idle_stream)
-
-    def capturing(self) -> bool:
-        return self._cuda.is_current_stream_capturing()
-
-
-class _Anchor(NamedTuple):
-    """An event whose host time is known, from which a device's other events are measured."""
-
-    event: Event
-    host_ns: int
-
-
-class _Mark(NamedTuple):
-    anchors: Sequence[_Anchor]
-    events: Sequence[Event]
-
-
-def _named_devices(device: object) -> list[Device]:
-    if hasattr(device, "mark"):
-        return [device]  # type: ignore[list-item]
-    if str(device) == "cpu":
-        return []
-    kind, _, index = str(device).partition(":")
-    if kind != "cuda" or not (index or "0").isdigit():
-        raise ValueError(f"device must be None, 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+def _checked(device: object) -> tuple[Accelerator, int | None]:
     import torch
 
-    if int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {device!r}, but torch sees {torch.cuda.device_count()} GPUs")
-    return [Cuda(int(index) if index else torch.cuda.current_device())]
+    kind, _, index = str(device).partition(":")
+    if kind not in ("cuda", "mps", "xpu", torch._C._get_privateuse1_backend_name()) or not (index or "0").isdigit():
+        raise ValueError(f"device must be None, 'cpu', or one such as 'cuda', 'cuda:1', 'mps' or 'xpu', not {device!r}")
+    accelerator = Accelerator.of(torch)
+    count = accelerator.module.device_count() if accelerator and accelerator.kind == kind else 0
+    if accelerator is None or int(index or 0) >= count:
+        raise ValueError(f"device is {device!r}, but torch sees {count} {kind} devices")
+    return accelerator, int(index) if index else None
 
 
 class DeviceClock:
-    """Times on the named device or, without one, on the GPUs that `find_gpus` gives as each run begins."""
+    """Times on the named device or, without one, where the weights are and where results have been.
 
-    def __init__(self, host: Clock, device: object, find_gpus: Callable[[], Collection[int] | None]) -> None:
-        self.host, self._find_gpus = host, find_gpus
-        self._follows_weights = device is None
-        self._devices = [] if device is None else _named_devices(device)
-        self._gpus: dict[int, Cuda] = {}
+    find_devices: gives the `torch.device`s that the models compute on now.
+    """
+
+    def __init__(self, host: Clock, device: object, find_devices: Callable[[], Collection[Any]]) -> None:
+        self.host, self._find_devices = host, find_devices
+        self._is_named = device is not None
+        self._accelerator: Accelerator | None = None
+        self._named_index: int | None = None
+        if device is not None and str(device) != "cpu":
+            self._accelerator, self._named_index = _checked(device)
+        self._knows_torch = self._is_named
+        self._synchronizes = self._only_thread = False
+        self.clear()
+
+    def clear(self) -> None:
+        """For a new clock, or a forked child's."""
         self._lock = threading.RLock()
-        self._last = -1
-        self._anchors: list[_Anchor] = []
-        self._marks: dict[int, _Mark] = {}
+        self._timers: dict[int, DeviceTimer] = {}
+        self._devices: dict[int, DeviceTimer] = {}  # The timers of those that runs are on now.
+        self._had_results: set[int] = set()
+        self._next_look_ns = 0
+        self._marks: dict[int, Mark] = {}
+        self._attribution = Attribution()
+        self._last, self._last_thread = 0, 0
+        self._last_stamps: Sequence[Stamp] = ()
+        self._failure: Gap | None = None
 
-    def for_new_run(self, uses_cuda: bool) -> Clock | None:
-        """None while work is being captured into a graph instead of run."""
-        if uses_cuda and self._follows_weights:
-            torch = loaded_torch()
-            # Where nothing tells which GPU it is, events on the current one are right for host work too.
-            gpus = [torch.cuda.current_device()] if (found := self._find_gpus()) is None else sorted(found)
-            devices: list[Device] = [self._gpus.get(gpu) or self._gpus.setdefault(gpu, Cuda(gpu)) for gpu in gpus]
-            if devices != self._devices:
-                with self._lock:
-                    self._devices, self._anchors = devices, []
-        return self.host if not self._devices else None if self.is_capturing() else self._read
+    def reset(self) -> None:
+        self._attribution.reset()
+
+    def gaps(self) -> set[Gap]:
+        return self._attribution.gaps | ({self._failure} if self._failure else set())
+
+    def span_cost_ns(self) -> int:
+        return self._attribution.span_cost_ns()
+
+    def is_on_device(self) -> bool:
+        return bool(self._devices)
 
     def is_capturing(self) -> bool:
-        devices = self._devices
-        return bool(devices) and devices[0].capturing()
+        """Whether work is being captured into a graph instead of run."""
+        try:
+            return bool(self._devices and self._accelerator and self._accelerator.is_capturing())
+        except RuntimeError as error:
+            self._fail(error)
+            return False
 
-    def _read(self) -> int:
-        """The host's time, made distinct so that it can stand for its events."""
+    def for_new_run(self, is_all_traffic: bool) -> Clock | None:
+        """None while work is being captured."""
+        if not self._knows_torch and (torch := loaded_torch()):
+            self._accelerator, self._knows_torch = Accelerator.of(torch), True
+        accelerator = self._accelerator
+        if accelerator is None or not (self._is_named or accelerator.may_be_in_use()):
+            return self.host
+        if (now := self.host()) >= self._next_look_ns:
+            self._next_look_ns = now + _LOOK_AGAIN_NS
+            self._use(self._choose_devices(accelerator))
+        if not self._devices:
+            return self.host
+        self._only_thread = is_all_traffic or threading.active_count() == 1
+        return None if self.is_capturing() else self._read_after_waiting if self._synchronizes else self._read
+
+    def _choose_devices(self, accelerator: Accelerator) -> Collection[int]:
+        if self._failure or accelerator.is_lost():
+            return ()
+        current = accelerator.torch.accelerator.current_device_index
+        if self._is_named:
+            return [current() if self._named_index is None else self._named_index]
+        found = {index for index in map(accelerator.index_of, self._find_devices()) if index is not None}
+        if found := found | self._had_results:
+            return found
+        in_use = accelerator.in_use()  # Plain code may launch work, or move its model for each call.
+        return [current()] if in_use and current() in in_use else in_use
+
+    def _use(self, devices: Collection[int]) -> None:
+        if self._accelerator and self._devices.keys() != set(devices):
+            with self._lock:
+                for index in set(devices) - set(self._timers):
+                    self._timers[index] = DeviceTimer(self._accelerator, index, self.host)
+                self._devices, self._last_thread = {index: self._timers[index] for index in sorted(devices)}, 0
+
+    def _fail(self, error: Exception) -> None:
+        cause = str(error).partition("\n")[0]
+        text = f"The device's events failed ({cause}), so later times are the host's; synchronize inside each stage."
+        self._failure, self._devices = Gap("device_events", "", text, estimates=("time",)), {}
+        self._marks = {}
+
+    def _place_of(self, value: Any, depth: int = 0) -> int:
+        """The device that holds a result, or the first of its parts that any does."""
+        assert self._accelerator
+        if issubclass(type(value), self._accelerator.torch.Tensor):
+            index = self._accelerator.index_of(value.device)
+            return HOST_RESULT if index is None else index
+        if depth < _DEPTH_SEARCHED and type(value) not in SCALARS:
+            for item in islice(members(value) or (), _ITEMS_SEARCHED):
+                if (index := self._place_of(item, depth + 1)) != HOST_RESULT:
+                    return index
+        return HOST_RESULT
+
+    def _read(self, result: object = None) -> int:
+        """The host's time, made distinct so that it can stand for its mark."""
+        began = self.host()
+        try:
+            place = NO_RESULT if result is None else self._place_of(result)
+        except Exception:  # The user's containers may do anything.
+            place = HOST_RESULT
         with self._lock:
-            now = self._last = max(self.host(), self._last + 1)
-            if self._devices and not self.is_capturing():
-                if not self._anchors or now - self._anchors[0].host_ns > _ANCHOR_LIFE_NS:
-                    self._anchors = [_Anchor(device.anchor(), self.host()) for device in self._devices]
-                self._marks[now] = _Mark(self._anchors, [device.mark() for device in self._devices])
-            return now
-
-    def to_device_times(self, records: Records, wait: bool) -> int:
-        """Move each time to when host and devices had all passed it. Gives the time now.
-
-        Unless it is to `wait`, a span whose end the device has not reached is still open.
-        """
-        if not self._marks:
-            return self.host()
-        for times in (records["start"], records["end"]):
-            times[:] = [self._passed(reading, wait) for reading in times.tolist()]
-        records["end"][(records["end"] == _NOT_YET) | (records["start"] == _NOT_YET)] = OPEN
-        return max(self.host(), self._last)
-
-    def _passed(self, reading: int, wait: bool) -> int:
-        if (mark := self._marks.get(reading)) is None:
+            try:
+                if place >= 0 and place not in self._devices and self._devices and not self._is_named:
+                    self._follow(place)
+                if began - self._last >= _LAUNCH_NS or self._last_thread != threading.get_ident():
+                    timers = () if self.is_capturing() else self._devices.values()
+                    self._last_stamps = [timer.stamp(began) for timer in timers]
+                    self._last_thread = threading.get_ident()
+            except RuntimeError as error:
+                self._fail(error)
+            now = self.host()
+            reading = self._last = max(now, self._last + 1)
+            if self._devices:
+                self._marks[reading] = Mark(self._last_stamps, place, now - began, self._only_thread)
             return reading
-        for anchor, event in zip(mark.anchors, mark.events, strict=True):
-            if not (wait or (anchor.event.query() and event.query())):
-                return _NOT_YET
-            anchor.event.synchronize()
-            event.synchronize()
-            reading = max(reading, anchor.host_ns + round(anchor.event.elapsed_time(event) * 1e6))
-        return reading
+
+    def _follow(self, index: int) -> None:
+        if self._accelerator and index in self._accelerator.in_use():  # A fake tensor's device may not be.
+            self._had_results.add(index)
+            self._use([*self._devices, index])
+
+    @contextmanager
+    def synchronizing(self) -> Iterator[None]:
+        """A block whose runs are timed as by a stopwatch: each reading waits for the devices, and records no event."""
+        self._synchronizes = True
+        try:
+            yield
+        finally:
+            self._synchronizes = False
+
+    def _read_after_waiting(self, result: object = None) -> int:
+        assert self._accelerator
+        for index in self._devices:
+            self._accelerator.torch.accelerator.synchronize(index)
+        return self.host()
+
+    def to_device_times(self, spans: Sequence[Span], records: Records, later: Sequence[Span], wait: bool) -> int:
+        """Move the spans' records to when host and devices had passed them. Gives the time up to which all is known.
+
+        later: the spans that are still in the log.
+        """
+        now_ns = max(self.host(), self._last + 1) if self._marks else self.host()
+        try:
+            for timer in () if self._failure else list(self._timers.values()):
+                timer.read(wait)
+        except RuntimeError as error:
+            self._fail(error)
+        if not self._marks:
+            return now_ns
+        until_ns = next((span.start for span in later if span.start in self._marks), now_ns)
+        return self._attribution.to_device_times(spans, records, self._marks, until_ns)
 
     def forget(self, *flushed: Iterable[Span], keep: Collection[Span]) -> None:
-        """Free the events of spans that have been flushed, except those to `keep`."""
+        """Drop the marks of spans that have been flushed, except those to `keep`."""
         if self._marks:
             for span in set().union(*flushed).difference(keep):
                 self._marks.pop(span.start, None)

@@ -36,18 +36,19 @@ class _Flushed(NamedTuple):
 class Log:
     def __init__(self, clock: DeviceClock, keep_runs: int) -> None:
         self.spans: list[Span] = []  # In the order that they began. Any thread may append.
-        self._clock, self._keep_runs = clock, keep_runs
+        self.clock, self._keep_runs = clock, keep_runs
         self.clear()
 
     def clear(self) -> None:
         """For a new log, or one that no other thread is using."""
         self.spans.clear()
+        self.clock.clear()
         self._flushed = _Flushed()
         self._lock = threading.RLock()
         self._flushing = False
 
     def can_flush(self) -> bool:
-        return (not self._flushing or len(self.spans) > _MOST_UNFLUSHED) and not self._clock.is_capturing()
+        return (not self._flushing or len(self.spans) > _MOST_UNFLUSHED) and not self.clock.is_capturing()
 
     def flush(self) -> None:
         with self._lock:
@@ -80,6 +81,7 @@ class Log:
             dropped = set(batch.open["run"][flagged(batch.open, ROOT)].tolist()) - {own_run}
             batch.drop(dropped)
             self._commit(before, _plus(before.aggregates, parts).emptied(dropped), batch, taken)
+            self.clock.reset()
 
     def _next_batch(self, flushed: _Flushed, wait: bool) -> tuple[Batch, list[Span], int]:
         """With `wait`, it holds the whole log, and waits for the device to reach every span."""
@@ -87,15 +89,16 @@ class Log:
         taken = self.spans[: None if wait else _MOST_PER_FLUSH]
         spans = [*flushed.backlog.open, *taken]
         records = records_of(spans)
-        now_ns = self._clock.to_device_times(records, wait)
-        growing = {span.run.id for span in self.spans[len(taken) :]}
+        later = self.spans[len(taken) :]
+        now_ns = self.clock.to_device_times(spans, records, later, wait)
+        growing = {span.run.id for span in later}
         return Batch(flushed.backlog, spans, records, growing, self._keep_runs), taken, now_ns
 
     def _commit(self, before: _Flushed, aggregates: Aggregates, batch: Batch, taken: list[Span]) -> None:
         if self._flushed is before:  # Unless a signal handler has flushed or reset meanwhile.
             self._flushed = _Flushed(aggregates, batch.backlog(), len(taken), taken[0] if taken else None)
             self._drop_taken(self._flushed)
-            self._clock.forget(before.backlog.open, taken, keep=self._flushed.backlog.open)
+            self.clock.forget(before.backlog.open, taken, keep=self._flushed.backlog.open)
 
     def _drop_taken(self, flushed: _Flushed) -> None:
         if self.spans and self.spans[0] is flushed.first_taken:

@@ -7,12 +7,13 @@ import time
 from collections.abc import Iterable
 
 import numpy as np
+from msgspec.structs import replace
 
 from graphprof.core import recording
 from graphprof.core.recording import NO_PARENT
 from graphprof.tracing.backlog import HeldRun
 from graphprof.tracing.fold import fold
-from graphprof.tracing.records import flagged
+from graphprof.tracing.records import HOST_ONLY, flagged
 from graphprof.tracing.span import FAILED, NEW_TRACK, ROOT, Clock, Track
 
 
@@ -37,15 +38,19 @@ def _timeline(held: HeldRun, epoch_ns: int) -> recording.Run:
     rows = by_start[flagged(records, ROOT)[by_start]].tolist()
     positions = [NO_PARENT] * len(rows)
     tracks: list[int] = []
+    host_only = flagged(records, HOST_ONLY).tolist()
     for position, row in enumerate(rows):  # Breadth first: the list grows meanwhile.
-        track = own_tracks.get(row)
-        tracks.append(tracks[positions[position]] if track is None else numbers.setdefault(track, len(numbers)))
+        track, above = own_tracks.get(row), positions[position]
+        if track is None and host_only[row] and not host_only[rows[above]]:  # It overlaps its siblings' device work.
+            track = list(numbers)[tracks[above]]
+            track = replace(track, name=f"{track.name} (host)", pool=0, workers=0)
+        tracks.append(tracks[above] if track is None else numbers.setdefault(track, len(numbers)))
         if row in below:
             rows += below[row]
             positions += [position] * len(below[row])
 
     order = np.array(rows)
-    origin, pools = int(starts[order[0]]), {0: 0}
+    origin, pools = int(starts[order].min()), {0: 0}
     return recording.Run(
         started_ns=max(origin + epoch_ns, 0),
         process=os.getpid(),
@@ -60,8 +65,8 @@ def _timeline(held: HeldRun, epoch_ns: int) -> recording.Run:
         ),
         path=tuple(records["path"][order].tolist()),
         parent=tuple(positions),
-        start_ns=tuple(np.maximum(starts - origin, 0)[order].tolist()),
-        end_ns=tuple(np.maximum(starts + folded.total_ns - origin, 0)[order].tolist()),
+        start_ns=tuple((starts - origin)[order].tolist()),
+        end_ns=tuple((starts + folded.total_ns - origin)[order].tolist()),
         net_ns=tuple(folded.net_ns[order].tolist()),
         track=tuple(tracks),
         failed=tuple(flagged(records, FAILED)[order].tolist()),

@@ -1,0 +1,194 @@
+"""Whose work a device was doing, and so when each call began and ended.
+
+An event tells when a stream had done all that was queued before it, but not who queued that. While one thread or
+task of one run has the stream to itself, all of it is that run's. While others use the stream too, a call takes
+only what it is seen to have launched: the work behind a result that is on the device.
+
+A boundary's time is when the host had passed it and the work taken so far was done.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from graphprof.core.recording import Gap
+from graphprof.tracing.accelerator import Stamp
+from graphprof.tracing.records import HOST_ONLY, Records
+from graphprof.tracing.span import FLUSH, NEW_TRACK, OPEN, ROOT, UNTIMED, Span
+
+NO_RESULT, HOST_RESULT = -2, -1  # Any other result is on the device with that index.
+_NOISE_NS = 20_000  # An event takes some microseconds to pass even an idle stream.
+_HIDDEN_NS = 10**6  # With this much work queued, the device does not wait for what the host spends on an event.
+
+SHARED_STREAM = Gap(
+    "shared_stream",
+    "",
+    "Concurrent calls shared a device stream, so a call's time includes its wait behind the others' work; "
+    "time one request at a time, or give each thread a stream, for device time alone.",
+    estimates=("time",),
+)
+UNCLAIMED_WORK = Gap(
+    "unclaimed_device_work",
+    "",
+    "A run returned nothing on the device and left work there that may be another thread's, so it has host times; "
+    "if the work is the run's own, synchronize before it returns.",
+    estimates=("time",),
+)
+
+
+class Mark(Struct, gc=False):
+    """One reading of the clock, at the start or the end of a span."""
+
+    stamps: Sequence[Stamp]
+    result: int
+    cost_ns: int
+    only_thread: bool  # No other thread can have launched anything.
+    # These are set once the device has passed it.
+    time_ns: int = OPEN
+    launches: int = 0  # How often its lane had been seen to launch work.
+    earliest_ns: int = 0  # At the start of a root: when the thread's last run ended.
+
+
+class _Lane(Struct, gc=False):
+    """The calls of one run on one thread or task."""
+
+    done_ns: int = 0  # When the work that it has taken is done.
+    launches: int = 0
+    has_device_results: bool = False
+
+
+_LaneKey = tuple[int, int, int]
+
+
+def _lane_key(span: Span) -> _LaneKey:
+    track = span.parent.track if span.flags & FLUSH else span.track
+    return span.run.id, track.thread, track.key
+
+
+class Attribution:
+    """Goes through the marks in the order that they were made."""
+
+    def __init__(self) -> None:
+        self._lanes: defaultdict[_LaneKey, _Lane] = defaultdict(_Lane)
+        self._users: defaultdict[object, set[_LaneKey]] = defaultdict(set)  # By stream.
+        self._last_user: dict[object, tuple[int, int]] = {}  # By stream: a thread, and when its work is done.
+        self._thread_done_ns: dict[int, int] = {}
+        self._host_timed_runs: set[int] = set()
+        self.reset()
+
+    def reset(self) -> None:
+        self.gaps: set[Gap] = set()
+        self._timed_marks = self._exposed_cost_ns = 0
+
+    def span_cost_ns(self) -> int:
+        """By how much the events of one span have delayed a run, on average."""
+        return 2 * self._exposed_cost_ns // (self._timed_marks or 1)
+
+    def to_device_times(self, spans: Sequence[Span], records: Records, marks: Mapping[int, Mark], until_ns: int) -> int:
+        """Replace the records' readings before `until_ns`. Gives the time up to which all is known.
+
+        A span whose end the device has not reached is still open.
+        """
+        starts, ends, flags = (records[field].tolist() for field in ("start", "end", "flags"))
+        timed = [row for row, own in enumerate(flags) if not own & UNTIMED and starts[row] != ends[row]]
+        boundaries = [(starts[row], False, row) for row in timed] + [(ends[row], True, row) for row in timed]
+        latest_ns = 0
+        for reading, is_end, row in sorted(boundaries):
+            if (mark := marks.get(reading)) is None:
+                continue
+            if mark.time_ns == OPEN:
+                if reading >= until_ns or any(stamp.event is not None for stamp in mark.stamps):
+                    until_ns = min(until_ns, reading)
+                    break
+                self._pass(reading, mark, spans[row], is_end)
+            latest_ns = max(latest_ns, mark.time_ns)
+
+        for row in timed:
+            if spans[row].run.id not in self._host_timed_runs:
+                starts[row], ends[row], flags[row] = _times(starts[row], ends[row], flags[row], marks)
+        records["start"], records["end"], records["flags"] = starts, ends, flags
+        self._forget_all_but({_lane_key(spans[row]) for row in timed if ends[row] == OPEN}, spans, until_ns)
+        return max(until_ns, latest_ns)
+
+    def _pass(self, reading: int, mark: Mark, span: Span, is_end: bool) -> None:
+        key = _lane_key(span)
+        lane, thread = self._lanes[key], key[1]
+        if span.flags & NEW_TRACK and not is_end:
+            self._begin_lane(lane, mark, span)
+        time_ns = before_ns = max(reading, lane.done_ns)
+        for stamp in mark.stamps:
+            users = self._users[stamp.stream]
+            users.add(key)
+            last_thread, last_done_ns = self._last_user.get(stamp.stream, (thread, 0))
+            is_shared = len(users) > 1 or (last_thread != thread and last_done_ns > reading + _NOISE_NS)
+            if not is_shared or mark.result == stamp.device:
+                time_ns = max(time_ns, stamp.done_ns)
+            if is_shared and stamp.done_ns > before_ns + _NOISE_NS:
+                self.gaps.add(SHARED_STREAM)
+        lane.has_device_results |= mark.result >= 0
+        if is_end or not span.flags & ROOT:
+            lane.launches += mark.result >= 0 or time_ns > before_ns + _NOISE_NS
+        lane.done_ns, mark.launches, mark.time_ns = time_ns, lane.launches, time_ns
+        self._timed_marks += 1
+        self._exposed_cost_ns += mark.cost_ns if time_ns < reading + _HIDDEN_NS else 0
+        if span.flags & NEW_TRACK and is_end:
+            self._end_lane(lane, reading, mark, span)
+
+    def _begin_lane(self, lane: _Lane, mark: Mark, span: Span) -> None:
+        if span.flags & ROOT:
+            lane.done_ns = mark.earliest_ns = self._thread_done_ns.get(span.track.thread, 0)
+        else:  # Its caller is taken to wait, until that makes a call of its own.
+            lane.done_ns = max(lane.done_ns, self._lanes[_lane_key(span.parent)].done_ns)
+            self._leave_streams(_lane_key(span.parent))
+
+    def _end_lane(self, lane: _Lane, reading: int, mark: Mark, span: Span) -> None:
+        self._leave_streams(_lane_key(span))
+        if not span.flags & ROOT:
+            caller = self._lanes[_lane_key(span.parent)]
+            caller.done_ns = max(caller.done_ns, lane.done_ns)
+            caller.launches += lane.launches
+            caller.has_device_results |= lane.has_device_results
+            return
+        if not lane.launches:
+            return
+        is_section = span.route.site is not None and not span.route.site.is_model
+        is_own = mark.result >= 0 or mark.only_thread
+        is_own |= mark.result == NO_RESULT and (is_section or lane.has_device_results)
+        if not is_own and lane.done_ns > reading + _NOISE_NS:
+            self._host_timed_runs.add(span.run.id)
+            self.gaps.add(UNCLAIMED_WORK)
+            return
+        self._thread_done_ns[span.track.thread] = lane.done_ns
+        for stamp in mark.stamps:
+            self._last_user[stamp.stream] = span.track.thread, lane.done_ns
+
+    def _leave_streams(self, key: _LaneKey) -> None:
+        for users in self._users.values():
+            users.discard(key)
+
+    def _forget_all_but(self, lanes: set[_LaneKey], spans: Sequence[Span], known_ns: int) -> None:
+        self._lanes = defaultdict(_Lane, {key: self._lanes[key] for key in lanes})
+        self._users = defaultdict(set, {at: users & lanes for at, users in self._users.items() if users & lanes})
+        self._last_user = {stream: last for stream, last in self._last_user.items() if last[1] > known_ns}
+        self._thread_done_ns = {thread: ns for thread, ns in self._thread_done_ns.items() if ns > known_ns}
+        if self._host_timed_runs:
+            self._host_timed_runs &= {span.run.id for span in spans}
+
+
+def _times(began: int, returned: int, flags: int, marks: Mapping[int, Mark]) -> tuple[int, int, int]:
+    """A span's start, end and flags, from its two readings."""
+    first, last = marks.get(began), marks.get(returned)
+    start, end = first.time_ns if first else began, last.time_ns if last else returned
+    if start == OPEN:
+        return 1 << 62, OPEN, flags
+    if end == OPEN or first is None or last is None or flags & FLUSH:
+        return start, end, flags
+    if first.launches == last.launches and end > returned + _NOISE_NS:
+        # It launched nothing, and it left the device busy, so it did not wait for that either.
+        return began, returned, flags | HOST_ONLY
+    if flags & ROOT:  # Work that was queued before it is not its own, but it is as long as its caller waited.
+        start = max(min(start, end - (returned - began)), min(first.earliest_ns, start))
+    return start, end, flags
