@@ -278,7 +278,8 @@ class Attachment:
             return {}, ()
         clock = self._options.clock
         timeline = timelines_of(kept, clock) if with_timeline else ()
-        return without_waits(self.tracer.paths.snapshot(), aggregates.timings(recording_costs(clock)), timeline)
+        costs = recording_costs(clock).plus(self.tracer.log.clock.span_cost_ns())
+        return without_waits(self.tracer.paths.snapshot(), aggregates.timings(costs), timeline)
 
     def recording(self, timings: Mapping[int, Timing], timeline: tuple[Run, ...]) -> Recording:
         meter = self._meter
@@ -295,6 +296,6 @@ class Attachment:
             timeline=timeline,
             runs=sum(path.timing.calls for path in root_paths),
             metered_runs=sum(path.metering.calls for path in root_paths),
-            gaps=tuple(sorted(self.gaps)),
+            gaps=tuple(sorted(self.gaps | self.tracer.log.clock.gaps())),
         )
         return meter.completed(recording) if meter else recording

@@ -27,7 +27,7 @@ class Profiler:
     optimizer: a torch optimizer whose state size the report should show.
     flops_per_mac: 2, or 1 to count a multiply-accumulate as one FLOP.
     keep_runs: how many recent runs are kept whole, for timelines and `what_if`.
-    device: "cpu" for host clocks, "cuda" or "cuda:N" for device events. By default, where the weights are.
+    device: "cpu" for host clocks, or one such as "cuda:1" or "mps" for its events. By default, where the work runs.
     clock: a function that gives whole nanoseconds, instead of `time.perf_counter_ns`.
     """
 

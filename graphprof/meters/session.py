@@ -136,8 +136,8 @@ class Session:
             call.peak = now
         if is_outside:
             call.note_later_peak(now)
-        if tensors and tensors[0].is_cuda:
-            meter.allocator.after_op(tensors[0].get_device())
+        if tensors and not tensors[0].is_cpu:
+            meter.allocator.note(tensors, op.allocates)
         if op.leaves_unwritten or call.has_exported or meter.unseen.unwritten:
             meter.unseen.after_op(op, args, kwargs, tensors, call)
         if is_outside or not call.run.open_calls:  # A backward pass, or plain code that has outlived its call.

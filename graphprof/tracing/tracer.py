@@ -150,7 +150,7 @@ class Tracer:
         torch = self._torch = self._torch or loaded_torch()
         if (torch and is_no_real_call(torch, args)) or (_listening and any(map(Tracer.listener, _listening[:]))):
             return False
-        if (clock := self._clocks.for_new_run(torch and torch.cuda.is_initialized())) is not None:
+        if (clock := self._clocks.for_new_run(self.one_run_at_a_time)) is not None:
             self.clock = clock
         return clock is not None
 
@@ -173,8 +173,8 @@ class Tracer:
         if span.end == OPEN:
             if flags:
                 span.flags = span.flags & ~SUSPENDED | flags
-            clock = self.clock
-            span.end = clock()
+            clock = self.clock  # A device's is told the result, which shows where the call launched work.
+            span.end = clock() if clock is self.host else clock(result)  # type: ignore[call-arg]
         self.restore(span, token)
         is_last_step = span.flags & (RESUMED | SUSPENDED) == RESUMED
         if is_last_step or span.flags & (ROOT | UNTIMED) or span.batch or len(self.log.spans) > FLUSH_INSIDE_RUN:
