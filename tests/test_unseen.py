@@ -90,6 +90,16 @@ def test_work_that_only_looks_like_one_is_no_gap(work):
     assert (totals.gaps, totals.macs) == ((), 256)
 
 
+def test_what_a_custom_op_does_inside_is_its_rule_s_business():
+    @torch.library.custom_op("unseen_tests::product", mutates_args=())
+    def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return in_numpy(x, weight)
+
+    graphprof.register_rule("unseen_tests::product", lambda args, kwargs, out: graphprof.OpCost(256, 0))
+    totals = graphprof.summary(Layer(product), X).totals
+    assert (totals.gaps, totals.macs) == ((), 256)
+
+
 class Network(nn.Module):
     """Its layers take 512 and 128 MACs, and each gradient as much again."""
 

@@ -258,6 +258,11 @@ def watch_ops(on_op: OnOp) -> Iterator[None]:
             _apply_settings(*getattr(_before_watching, "settings", (True, True)))
 
 
+def is_watched() -> bool:
+    """It is not inside an op, nor inside `unwatched`."""
+    return any(type(_C._get_dispatch_stack_at(at)) is _Watcher for at in range(_C._len_torch_dispatch_stack()))
+
+
 @contextmanager
 def unwatched() -> Iterator[None]:
     """Hide the ops inside from every watch on this thread."""

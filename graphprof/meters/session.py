@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from graphprof.meters.backward import GraphOwners, in_backward
-from graphprof.meters.dispatch import Op, unwatched
+from graphprof.meters.dispatch import Op, is_watched, unwatched
 from graphprof.meters.meter import Meter
 from graphprof.meters.mixtures import CHOOSING_OPS
 from graphprof.meters.tally import MeteredCall, MeteredRun, OpTally, Tally
@@ -89,7 +89,7 @@ class Session:
 
     def on_export(self, tensor: Tensor, method: str) -> None:
         span = self._current.get()
-        if span.run.listener is self and isinstance(call := span.state, MeteredCall):
+        if span.run.listener is self and isinstance(call := span.state, MeteredCall) and is_watched():
             with unwatched():
                 self._meter.unseen.on_export(tensor, method, call, self._meter.usage)
 
