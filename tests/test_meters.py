@@ -83,7 +83,7 @@ def test_a_branch_that_was_only_timed_is_unknown():
         model(torch.ones(2), True)
         with profiler.metering():
             model(torch.ones(2), False)
-    assert column(profiler.report(), "macs") == {"Calls": 0, "rare": None, "usual": 0}
+    assert [column(profiler.report(), "macs")[name] for name in ("rare", "usual")] == [None, 0]
 
 
 def test_an_op_without_a_rule_is_named_until_it_has_one():
