@@ -88,7 +88,7 @@ def test_a_long_lived_pool_serves_each_caller(kind):
             models["b"].predict()
             list(pool.map(models["b"].leaf.predict, [1]))
     assert edges(profiler.report()) == {("a", "a.leaf"): 1, ("b", "b.leaf"): 1}
-    assert profiler.report().totals.runs == 3
+    assert profiler.report().graph.nodes["b.leaf"]["calls"] == 2
 
 
 def test_16_threads_lose_no_call_while_reports_are_read():
