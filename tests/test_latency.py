@@ -187,3 +187,18 @@ def test_a_live_profilers_estimate_knows_each_kind_of_call():
     overhead_ns = [path.timing.overhead_ns for path in profiler.report()._recording.paths]
     assert overhead_ns == [0, 10 * 1000, 9 * 1000]  # The stream is one call of ten steps.
     assert "Overhead: recording is at least 97%" in profiler.report().overview()
+
+
+def test_inputs_that_take_other_branches_are_timed_as_by_a_stopwatch():
+    class Routing(Layer):
+        def forward(self, branch):
+            return self.parts[branch](X)
+
+    clock = CostlyClock(300)
+    model = Routing(clock, 0, Layer(clock, 1, *tiny(clock, 50)), Layer(clock, 1, *tiny(clock, 200)))
+    report = graphprof.profile(model, inputs=[0] * 12 + [1], clock=clock)
+    assert report.totals.mean_s == pytest.approx((12 * 101e-6 + 401e-6) / 13, rel=0.005)
+    for name, calls, seconds in [("parts.0", 12, 101e-6), ("parts.1", 1, 401e-6)]:
+        node = report.graph.nodes[name]
+        assert (node["calls"], node["mean_s"]) == (calls, pytest.approx(seconds, rel=0.05))
+    assert sum(column(report, "net_pct").values()) == pytest.approx(100)

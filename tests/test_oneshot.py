@@ -172,6 +172,11 @@ def test_inputs_follow_the_models_device_and_keep_their_identity():
         (nn.ReLU(), {"method": "generate"}, "unknown method 'generate'"),
         (nn.ReLU(), {"repeats": 0}, "repeats"),
         (nn.ReLU(), {"repeats": 2, "max_time_s": 1}, "max_time_s"),
+        (nn.ReLU(), {"inputs": []}, "inputs is empty"),
+        (nn.ReLU(), {"inputs": torch.ones(2, 2)}, "inputs must be a list"),
+        (nn.ReLU(), {"inputs": itertools.count()}, "repeats="),
+        (nn.ReLU(), {"inputs": [1], "args": 1}, "one of an input, inputs"),
+        (nn.ReLU(), {"inputs": [1], "max_time_s": 1}, "max_time_s does not apply"),
         (abs, {"method": "predict"}, "function has no method"),
         (object(), {}, "no entry method"),
     ],
@@ -280,3 +285,69 @@ def test_nothing_waits_for_the_collector_to_let_go_of_the_model():
         assert (alive(), report.totals.params) == (None, 6)
     finally:
         gc.enable()
+
+
+def having(*names, base=object):
+    return type("Model", (base,), {name: lambda self, x: None for name in names})()
+
+
+class Trained(nn.Module):
+    def forward(self, x, labels): ...
+
+    def predict(self, x): ...
+
+
+class Tagger(nn.Module):
+    def forward(self, x): ...
+
+    def encode(self, text):
+        return self.lower(text)
+
+    def predict(self, text):
+        return self(self.encode(text))
+
+    lower = staticmethod(str.lower)
+
+
+class Abstract:
+    def __call__(self, x):
+        raise NotImplementedError
+
+    def embed(self, x): ...
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "method"),
+    [
+        (having("forward", "predict", "transform"), 1, "predict"),
+        (having("forward", "generate"), 1, "generate"),
+        (having("transform", "invoke"), 1, "invoke"),
+        (having("predict", "__call__"), 1, "__call__"),
+        (having("forward", "generate", base=nn.Module), 1, "forward"),
+        (having("generate", base=nn.Module), 1, "generate"),
+        (Trained(), 1, "predict"),
+        (Trained(), (1, 2), "forward"),
+        (Tagger(), torch.ones(1), "forward"),
+        (Tagger(), "text", "predict"),
+        (Abstract(), 1, "embed"),
+        (Tagger().encode, "text", "encode"),
+        (abs, 1, ""),
+    ],
+)
+def test_the_method_that_users_call_is_called_and_named(model, args, method):
+    assert graphprof.summary(model, args)._recording.nodes[0].method == method
+
+
+def test_each_of_several_inputs_is_timed_and_compute_is_their_mean(clock):
+    class Scaling(nn.Linear):
+        def forward(self, x, scale=1, *, extra):
+            clock.spend(len(x) * scale + extra)
+            return super().forward(x)
+
+    items = [torch.ones(1, 4), (torch.ones(2, 4), 2), torch.ones(9, 4)]
+    totals = graphprof.profile(Scaling(4, 1), kwargs={"extra": 1}, inputs=iter(items), clock=clock).totals
+    assert (totals.runs, totals.metered_runs, totals.macs, totals.gaps) == (3, 3, 16, ())
+    assert [totals.mean_s, totals.p50_s] == pytest.approx([17 / 3, 5], rel=0.02)
+    for inputs, repeats, mean_s in [(items, 6, 14 / 3), (itertools.cycle(items), 2, 2.5)]:
+        totals = graphprof.profile(Scaling(4, 1), (), {"extra": 0}, inputs=inputs, repeats=repeats, clock=clock).totals
+        assert (totals.runs, totals.mean_s) == (repeats, pytest.approx(mean_s))

@@ -15,13 +15,14 @@ from graphprof.attachment import Attachment
 from graphprof.core.errors import check_choice
 from graphprof.core.recording import Recording
 from graphprof.discovery.adapters import names_of
+from graphprof.discovery.functions import FUNCTION_CALL
 from graphprof.discovery.nodes import Found
 from graphprof.oneshot.guess import guess_shape, make_up
 from graphprof.oneshot.inputs import Arguments, arguments_of, items_of
 from graphprof.oneshot.latency import Schedule
 from graphprof.oneshot.runs import record_runs
 from graphprof.oneshot.state import Keeper
-from graphprof.oneshot.subject import FUNCTION_CALL, Subject, modules_in, needs_arguments, subject_of
+from graphprof.oneshot.subject import Subject, modules_in, needs_arguments, subject_of
 from graphprof.oneshot.work import models_of
 from graphprof.options import checked_options
 from graphprof.report import Report

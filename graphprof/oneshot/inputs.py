@@ -87,7 +87,8 @@ class Copier:
     def _make(self, value: Any, memo: dict[int, Any], depth: int) -> Any:
         if isinstance(value, torch.Tensor):
             device = None if id(value) in self._unmoved else self._device
-            twin: Any = value.detach().to(device or value.device, copy=True)
+            twin: Any = value.detach()
+            twin = twin.clone() if device in (None, value.device) else twin.to(device, copy=True)
             return twin.requires_grad_() if value.requires_grad else twin
         if isinstance(value, nn.utils.rnn.PackedSequence):  # Its batch sizes must stay on the CPU.
             sizes = value.batch_sizes

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from graphprof.core.recording import Gap, Recording
 from graphprof.discovery.describe import first_weights
 from graphprof.discovery.nodes import Found
+from graphprof.meters.dispatch import unwatched
 from graphprof.oneshot.saved import is_dense
 
 META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -29,10 +30,11 @@ _COPIES = (_aten._to_copy.default, _aten.copy_.default)
 
 
 def is_on_meta(nodes: Sequence[Found]) -> bool:
-    """Not under accelerate, whose offloaded weights read as "meta" until they are needed."""
-    return any(weight.is_meta for weight in first_weights(nodes)) and not any(
-        "_hf_hook" in vars(module) for node in nodes for _, module in node.modules()
-    )
+    """Whether most weights are. Under accelerate, offloaded weights only read as "meta" until they are needed."""
+    weights = first_weights(nodes)
+    if not weights or sum(weight.is_meta for weight in weights) < len(weights) / 2:
+        return False
+    return not any("_hf_hook" in vars(module) for node in nodes for _, module in node.modules())
 
 
 def _is_meta(value: object) -> bool:
@@ -85,7 +87,8 @@ class _KnownValues(TorchDispatchMode):
         def on_cpu() -> Any:
             return func(*tree_map(self._on_cpu, args), **tree_map(self._on_cpu, kwargs))
 
-        is_known = all(map(self._is_known, metas)) and torch.Tag.nondeterministic_seeded not in func.tags
+        is_arbitrary = "empty" in func.__name__ or torch.Tag.nondeterministic_seeded in func.tags
+        is_known = not is_arbitrary and all(map(self._is_known, metas))
         try:
             out = _on_meta(func, args, kwargs, is_mixed=len(metas) < len(tensors))
         except RuntimeError:
@@ -117,13 +120,19 @@ def _on_meta(func: Any, args: Any, kwargs: Any, *, is_mixed: bool) -> Any:
     return func(*tree_map(_to_meta, args), **tree_map(_to_meta, kwargs))
 
 
-class _FusedAttention(TorchFunctionMode):
-    """On meta, torch would make the whole matrix of scores, which the kernel of a real device never holds."""
+class _AsOnADevice(TorchFunctionMode):
+    """For the functions that take another way on meta before any op is called."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.scaled_dot_product_attention and (out := _fused(*args, **kwargs or {})) is not None:
+        kwargs = kwargs or {}
+        # Attention would make the whole matrix of scores, which the kernel of a real device never holds.
+        if func is nn.functional.scaled_dot_product_attention and (out := _fused(*args, **kwargs)) is not None:
             return out
-        return func(*args, **kwargs or {})
+        is_literal = func in (torch.tensor, torch.as_tensor) and not any(map(torch.is_tensor, tree_leaves(args)))
+        if is_literal and str(kwargs.get("device")) == "meta" and not kwargs.get("requires_grad"):
+            with unwatched():  # Its values would be dropped.
+                return func(*args, **{**kwargs, "device": _CPU}).to(META)
+        return func(*args, **kwargs)
 
 
 def _fused(
@@ -150,7 +159,7 @@ def _fused(
 
 @contextmanager
 def running_on_meta() -> Iterator[None]:
-    with _KnownValues(), _FusedAttention():
+    with _KnownValues(), _AsOnADevice():
         yield
 
 

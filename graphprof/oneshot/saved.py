@@ -127,41 +127,41 @@ class SavedScriptState(SavedAttributes):
 class SavedItems(Saved):
     """A dict, list, set or deque. No method of a subclass runs."""
 
-    __slots__ = ("_base", "_keys", "values")
+    __slots__ = ("_base", "_before", "_is_dict")
 
-    def __init__(self, thing: object) -> None:
-        self.thing = thing
+    def __init__(self, thing: object, *, was_empty: bool = False) -> None:
+        self.thing, self._is_dict = thing, issubclass(type(thing), dict)
         self._base: Any = OrderedDict if issubclass(type(thing), OrderedDict) else builtin_base(thing)
-        self._keys, self.values = self._read()
+        self._before = [] if was_empty else self._read()
 
-    def _read(self) -> tuple[list[object], list[object]]:
-        if issubclass(self._base, dict):
-            return list(self._base.keys(self.thing)), list(self._base.values(self.thing))
-        return [], list(self._base.__iter__(self.thing))
+    def _read(self) -> list[object]:
+        """In one step, since another thread may be changing it. A dict's keys and values alternate."""
+        base = self._base
+        return list(chain.from_iterable(base.items(self.thing)) if self._is_dict else base.__iter__(self.thing))
+
+    def values(self) -> list[object]:
+        return self._before[1::2] if self._is_dict else self._before
 
     def has_changed(self) -> bool:
-        keys, values = self._read()
-        return not (_identical(self.values, values) and all(map(is_, self._keys, keys)))
+        return not _identical(self._before, self._read())
 
     def restore(self) -> None:
-        base, thing = self._base, self.thing
+        base, thing, values = self._base, self.thing, map(original_of, self.values())
         base.clear(thing)
-        if issubclass(base, dict):
-            for key, value in zip(self._keys, self.values, strict=True):
-                base.__setitem__(thing, key, original_of(value))
+        if self._is_dict:
+            for key, value in zip(self._before[::2], values, strict=True):
+                base.__setitem__(thing, key, value)
         else:
-            (base.update if base is set else base.extend)(thing, map(original_of, self.values))
+            (base.update if base is set else base.extend)(thing, values)
 
     def gained(self) -> list[object]:
-        known = set(map(id, self.values))
-        return [value for value in self._read()[1] if id(value) not in known]
-
-    @classmethod
-    def of_empty(cls, thing: object) -> SavedItems:
-        """For a container that is known to have been empty."""
-        saved = cls(thing)
-        saved._keys, saved.values = [], []
-        return saved
+        if not self._is_dict:
+            known = set(map(id, self._before))
+            return [value for value in self._read() if id(value) not in known]
+        before, now = dict(zip(map(id, self._before[::2]), self.values(), strict=True)), self._read()
+        return [
+            value for key, value in zip(now[::2], now[1::2], strict=True) if before.get(id(key), _ABSENT) is not value
+        ]
 
 
 class SavedArray(Saved):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import gc
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ from graphprof.tracing.objects import SCALARS, state_of
 
 # Small buffers and arrays are copied at once, since NumPy, or a run that no mode watches, may write them.
 _SMALL_BYTES, _ALL_SMALL_BYTES = 1 << 16, 1 << 25
-_MOST_PARTS = 5_000  # Of one attribute. More than that is a data set, and is not looked through.
+_MOST_PARTS = 5_000  # Of one attribute. More than that, unless weights, is a data set and is not looked through.
 _MUTABLE = (dict, list, set, deque)
 _BUILT_IN = frozenset({*_MUTABLE, OrderedDict})
 _RESOURCE_PACKAGES = frozenset(
@@ -53,9 +54,8 @@ class Change(NamedTuple):
 
 class Snapshot:
     def __init__(self, kinds: Kinds, ignored: Iterable[object]) -> None:
-        self._kinds, self._ignored = kinds, list(ignored)
-        self._seen = set(map(id, self._ignored))
-        self._owners: set[int] = set(self._seen)
+        self._kinds = kinds
+        self._seen, self._with_resources = set(map(id, ignored)), set[int]()
         self._parts: list[tuple[object, list[Saved]]] = []
         self._empty: list[tuple[object, list[Any]]] = []  # Most of a module's containers are, so they are kept cheaply.
         self._tensors: list[SavedTensor] = []
@@ -68,13 +68,17 @@ class Snapshot:
     def add(self, models: Iterable[object]) -> None:
         """Take in more models as they are now, with the torch modules that they hold."""
         queue = list(models)
-        self._owners.update(map(id, queue))
+        plain = {id(model) for model in queue if not _is_module(model)} - self._seen
+        self._seen |= plain  # One model's resources are no concern of the model that holds it.
         with torch._C.DisableTorchFunction():
             for model in queue:
-                if id(model) not in self._seen:
-                    self._seen.add(id(model))
-                    parts = self._of_module(model, queue) if _is_module(model) else self._of_value(model, queue)
-                    self._parts.append((model, parts))
+                if id(model) in plain:
+                    plain.remove(id(model))
+                    self._seen.remove(id(model))
+                    self._parts.append((model, self._of_value(model, queue)))
+                elif id(model) not in self._seen:
+                    self._parts.append((model, self._of_module(model, queue)))
+                self._seen.add(id(model))
         self._by_memory = None
 
     def _of_module(self, module: Any, queue: list[object]) -> list[Saved]:
@@ -100,20 +104,23 @@ class Snapshot:
         return parts
 
     def _of_value(self, value: object, queue: list[object]) -> list[Saved]:
-        """The states of all that `value` holds, or none if a resource is among it."""
+        """The states of all that `value` holds, or none if a resource is among it. Its modules join the `queue`."""
         parts: list[Saved] = []
-        reached = [value]
+        reached, seen = [value], set()
         for thing in reached:
             if _is_module(thing):
                 queue.append(thing)
-            elif (id(thing) not in self._seen and id(thing) not in self._owners) or thing is value:
-                self._seen.add(id(thing))
-                if (inside := self._save(thing, parts)) is None:
-                    self._seen.difference_update(id(saved.thing) for saved in parts)
-                    self._seen.discard(id(thing))
+            elif (key := id(thing)) not in self._seen and key not in seen:
+                seen.add(key)
+                if key in self._with_resources or (inside := self._save(thing, parts)) is None:
+                    self._with_resources.add(id(value))
                     return []
-                if len(reached) + len(inside) <= _MOST_PARTS or thing is value:
-                    reached += [item for item in inside if type(item) not in SCALARS][: _MOST_PARTS * 40]
+                inside = [item for item in inside if type(item) not in SCALARS]
+                if len(reached) + len(inside) <= _MOST_PARTS or any(
+                    issubclass(type(i), nn.Module | Tensor) for i in inside[:1]
+                ):
+                    reached += inside
+        self._seen |= seen
         return parts
 
     def _save(self, thing: Any, parts: list[Saved]) -> list[object] | None:
@@ -121,11 +128,13 @@ class Snapshot:
         cls = type(thing)
         if cls in _BUILT_IN:
             parts.append(items := SavedItems(thing))
-            return items.values
+            return items.values()
         if issubclass(cls, Tensor):
             return self._save_tensor(thing, parts)
         if issubclass(cls, tuple):
             return list(tuple.__iter__(thing))
+        if issubclass(cls, ModuleType):
+            return []
         if _is_resource(cls):
             return None
         if cls is np.ndarray and thing.flags.writeable and not thing.dtype.hasobject and self._is_small(thing.nbytes):
@@ -135,7 +144,7 @@ class Snapshot:
         inside: list[object] = []
         if issubclass(cls, _MUTABLE):
             parts.append(items := SavedItems(thing))
-            inside += items.values
+            inside += items.values()
         if (kind := self._kinds[cls]).may_be_model or kind.is_record or issubclass(cls, torch.optim.Optimizer):
             parts.append(SavedAttributes(thing))
             inside += state_of(thing).values()
@@ -186,7 +195,7 @@ class Snapshot:
             found = [Change(owner, saved) for owner, parts in self._parts for saved in parts if saved.has_changed()]
         for owner, containers in self._empty:
             if any(containers):
-                found += [Change(owner, SavedItems.of_empty(thing)) for thing in containers if thing]
+                found += [Change(owner, SavedItems(thing, was_empty=True)) for thing in containers if thing]
         # An object that has opened a connection or started a thread must go on knowing of it.
         opened = {id(owner) for owner, saved in found if not _is_module(owner) and self._has_resource(saved.gained())}
         return [
@@ -194,8 +203,8 @@ class Snapshot:
         ]
 
     def _has_resource(self, values: list[object]) -> bool:
-        trial = Snapshot(self._kinds, self._ignored)
-        trial._owners, trial._small_bytes = self._owners, _ALL_SMALL_BYTES
+        trial = Snapshot(self._kinds, ())
+        trial._small_bytes = _ALL_SMALL_BYTES
         with torch._C.DisableTorchFunction():
             return not trial._of_value(values, [])
 

@@ -17,8 +17,10 @@ from graphprof.oneshot.saved import Saved, restore_all
 from graphprof.oneshot.snapshot import Change, Snapshot
 
 
-def _has_own_mode_switch(cls: type[nn.Module]) -> bool:
-    return cls.train is not nn.Module.train or cls.eval is not nn.Module.eval
+def _override_train(modules: Sequence[nn.Module]) -> bool:
+    classes = set(map(type, modules))
+    in_class = any(cls.train is not nn.Module.train or cls.eval is not nn.Module.eval for cls in classes)
+    return in_class or any("train" in module.__dict__ for module in modules)
 
 
 def _set_flag(module: nn.Module, training: bool) -> None:
@@ -65,7 +67,7 @@ class Keeper:
             return
         # A frozen TorchScript module has no flag.
         wrong = [module for module in modules if getattr(module, "training", training) != training]
-        if not any(map(_has_own_mode_switch, set(map(type, modules)))):
+        if not _override_train(modules):
             for module in wrong:
                 self._flags.append((module, not training))
                 _set_flag(module, training)

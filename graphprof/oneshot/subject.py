@@ -6,9 +6,7 @@ import dis
 import functools
 import inspect
 import re
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple, cast
@@ -16,11 +14,11 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from graphprof.discovery.adapters import adapter_for
+from graphprof.discovery.functions import FUNCTION_CALL, by_name, holder_of, name_of, signature_of
 from graphprof.discovery.kinds import Kind
 from graphprof.discovery.roots import are_roots, no_entry
 from graphprof.oneshot.inputs import Arguments
 
-FUNCTION_CALL = "<call>"
 # The methods that take a whole request come before those that are usually one step of it.
 _CUSTOMARY = ("__call__", "predict", "invoke", "generate", "infer", "rerank", "embed", "encode", "transform", "forward")
 
@@ -32,53 +30,6 @@ class Subject(NamedTuple):
     methods: tuple[str, ...] = ()
 
 
-def _signature(function: Callable[..., object]) -> inspect.Signature:
-    """From Python 3.14 annotations are evaluated when asked for, and may name what only a type checker imports."""
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
-
-
-def _captured(function: Any) -> dict[str, object]:
-    """What a function can reach by name, so that the models among it are found."""
-    if isinstance(function, functools.partial):
-        return {**_captured(function.func), **_by_name(function.func, (function.args, function.keywords))}
-    if isinstance(function, MethodType):
-        return {"self": function.__self__}
-    function = inspect.unwrap(function)
-    if not isinstance(function, FunctionType):
-        return {type(function).__name__: function}
-    names: dict[str, object] = {}
-    functions = [function]
-    for reached in functions:  # Those of its own module that it calls reach things too.
-        for name, value in _named_by(reached).items():
-            names.setdefault(name, value)
-            if type(value) is FunctionType and value.__globals__ is function.__globals__ and value not in functions:
-                functions.append(value)
-    return names
-
-
-def _named_by(function: FunctionType) -> dict[str, object]:
-    codes, names = [function.__code__], dict[str, object]()
-    for code in codes:
-        codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
-        names.update({name: function.__globals__[name] for name in code.co_names if name in function.__globals__})
-    names.update({name: parameter.default for name, parameter in _signature(function).parameters.items()})
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Not assigned yet.
-            names[name] = cell.cell_contents
-    return names
-
-
-def _by_name(function: Any, arguments: Arguments) -> dict[str, object]:
-    try:
-        return dict(_signature(function).bind_partial(*arguments[0], **arguments[1]).arguments)
-    except (TypeError, ValueError):
-        return {}
-
-
 def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
     is_bound = isinstance(model, MethodType) and not isinstance(model.__self__, type)
     if is_bound and method is None and getattr(model.__self__, model.__name__, None) == model:
@@ -88,14 +39,11 @@ def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
     if plain or (callable(model) and not kind.may_be_model and not isinstance(model, type)):
         if method is not None:
             raise ValueError(f"a function has no method {method!r}: leave `method` out")
-        holder = type("function", (), {})()
-        vars(holder).update({**_captured(model), **_by_name(model, arguments), FUNCTION_CALL: model})
-        name = getattr(getattr(model, "func", model), "__name__", "function")
-        return Subject(holder, [(holder, FUNCTION_CALL)], name, (FUNCTION_CALL,))
+        holder = holder_of(model, arguments)
+        return Subject(holder, [(holder, FUNCTION_CALL)], name_of(model), (FUNCTION_CALL,))
     roots = list(model.values()) if are_roots(model) else [model]
-    return Subject(
-        model, [(root, method or _main_method(root, arguments)) for root in roots], None, (method,) if method else ()
-    )
+    calls = [(root, method or _main_method(root, arguments)) for root in roots]
+    return Subject(model, calls, None, (method,) if method else ())
 
 
 def _main_method(model: object, arguments: Arguments) -> str:
@@ -147,7 +95,7 @@ def _accepts(method: Any, arguments: Arguments) -> bool:
     if method is None or _names_in(method)[:1] == ("NotImplementedError",):
         return False
     try:
-        signature = _signature(method)
+        signature = signature_of(method)
     except (TypeError, ValueError):
         return True
     try:
@@ -180,7 +128,7 @@ def modules_in(subject: Subject, arguments: Arguments) -> dict[str, object]:
     """Modules given as arguments, which run as the model's own do."""
     if not any(isinstance(value, torch.nn.Module) for value in (*arguments[0], *arguments[1].values())):
         return {}
-    named = _by_name(_target(*subject.calls[0]), arguments)
+    named = by_name(_target(*subject.calls[0]), arguments)
     return {
         name: value for name, value in named.items() if isinstance(value, torch.nn.Module) and Kind(type(value)).entries
     }
@@ -191,13 +139,13 @@ def lengths_in(model: object, method: str, arguments: Arguments) -> list[object]
     if len(arguments[0]) + len(arguments[1]) < 2:
         return []
     return [
-        value for name, value in _by_name(_target(model, method), arguments).items() if re.search("len(gth)?s?$", name)
+        value for name, value in by_name(_target(model, method), arguments).items() if re.search("len(gth)?s?$", name)
     ]
 
 
 def needs_arguments(model: object, method: str) -> bool:
     try:
-        parameters = _signature(_target(model, method)).parameters.values()
+        parameters = signature_of(_target(model, method)).parameters.values()
     except (TypeError, ValueError):
         return True
     required = any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)

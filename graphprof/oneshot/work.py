@@ -79,7 +79,13 @@ class MeteredRuns:
             self._catch_up()
             if self._repeats_the_first(second := self._meter(0)):
                 kept = second
-        self._attachment.meter.meterings = kept
+            self._hand_over(kept)
+        else:
+            self._attachment.meter.meterings = kept
+
+    def _hand_over(self, meterings: Meterings) -> None:
+        self._attachment.meter.meterings = meterings
+        self._attachment.meter.weigh()  # Which weights ran depends on them.
 
     def settle(self) -> None:
         """Make the first run, and choose the state that the others start from."""
@@ -164,7 +170,7 @@ class MeteredRuns:
         counted = [kept, *self._others]
         paths = dict.fromkeys(path for meterings in counted for path in meterings)
         totals = {path: add_meterings([one[path] for one in counted if path in one]) for path in paths}
-        self._attachment.meter.meterings = totals
+        self._hand_over(totals)
 
     def _gap(self, last: Meterings) -> Gap:
         before, after, unit = _macs(self._first), _macs(last), "MACs"
