@@ -8,7 +8,7 @@ from torch import nn
 
 import graphprof
 
-SIZES = dict(vocab_size=50, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 @pytest.mark.parametrize("padding", [None, 0, 7])
@@ -53,7 +53,7 @@ def test_what_follows_from_the_inputs_is_known_and_what_follows_from_weights_is_
             out = super().forward(x[kept])
             if self.asks:
                 x[1, :2] = out[0]
-                return x.sum().item()
+                x.sum().item()
 
     model, arguments = Selecting(4, 2, device="meta"), (torch.ones(4, 4), torch.ones(4, dtype=torch.bool))
     model.asks = False

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import itertools
 import subprocess
 import sys
 import threading
+import weakref
 from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -153,7 +155,7 @@ def test_a_layer_that_initialises_itself_on_its_first_input_still_does(door):
 @doors
 def test_big_bird_keeps_its_attention(door):
     transformers = pytest.importorskip("transformers")
-    sizes = dict(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     model = transformers.BigBirdModel(transformers.BigBirdConfig(**sizes))
     before = [(module, module.training) for module in model.modules()]
     assert gap_kinds(door(model, torch.ones(1, 8, dtype=torch.long))) == []
@@ -288,6 +290,31 @@ def test_what_the_first_run_sets_up_is_not_timed(clock, caches):
     assert (totals.mean_s, totals.macs, totals.params, vars(model)) == (1, 32, 20, {"net": None, "cache": {}})
 
 
+@doors
+@pytest.mark.parametrize("kept_in", [lambda model: lambda: model, lambda model: itertools.repeat(model).__next__])
+def test_a_model_that_is_first_seen_running_gets_the_mode_and_is_put_back(door, kept_in):
+    class Service:
+        def predict(self, x):
+            modes.append(get()(x).requires_grad or get().training)
+
+    hidden, modes = nn.Sequential(Writing(WRITES["through data"]), nn.BatchNorm1d(4)), []
+    before, get = weights(hidden), kept_in(hidden)
+    assert door(Service(), X).totals.macs == 32
+    assert (weights(hidden), hidden.training, set(modes)) == (before, True, {False})
+
+
+def test_models_that_are_made_for_one_run_do_not_pile_up():
+    class Service:
+        def predict(self, x):
+            made.add(net := nn.Linear(4, 4))
+            alive.append(len(made))
+            net(x)
+
+    made, alive = weakref.WeakSet(), []
+    totals = graphprof.profile(Service(), inputs=[X] * 5).totals
+    assert (totals.macs, totals.params, max(alive)) == (32, 20, 1)
+
+
 class Memoized:
     def __init__(self, clock):
         self.net, self.clock = nn.Linear(4, 4), clock
@@ -419,3 +446,22 @@ def test_a_model_that_differentiates_as_it_predicts_runs(door):
     assert (report.totals.macs, column(report, "mode"), X.requires_grad) == (16, {"Forces": "eval"}, False)
     with torch.no_grad(), pytest.raises(RuntimeError, match='mode="as-is"'):
         door(model, X, mode="as-is")
+
+
+@doors
+def test_a_sharded_model_keeps_its_shards_and_still_trains(door, monkeypatch):
+    from torch.distributed import HashStore, device_mesh, fsdp
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    try:
+        model, mesh = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), device_mesh.init_device_mesh("cpu", (1,))
+        for module in (model[0], model):
+            fsdp.fully_shard(module, mesh=mesh)
+        shards = list(model.parameters())
+        assert door(model, X).totals.macs == 64
+        assert list(map(id, model.parameters())) == list(map(id, shards))
+        model(X).sum().backward()
+        assert all(shard.grad is not None for shard in shards)
+    finally:
+        torch.distributed.destroy_process_group()

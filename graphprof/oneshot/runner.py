@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from graphprof.patching.streams import generator_in
+
 
 class Runner:
     """Calls a method and consumes what it returns. Async work shares one event loop across runs."""
@@ -19,7 +21,7 @@ class Runner:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def __call__(self, target: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
-        result = target(*args, **kwargs)
+        result = generator_in(target(*args, **kwargs))
         if inspect.isgenerator(result):
             deque(result, maxlen=0)
         elif inspect.isawaitable(result) or inspect.isasyncgen(result):
@@ -42,7 +44,7 @@ class Runner:
 async def _consume(result: object, grad: bool) -> None:
     with torch.set_grad_enabled(grad):
         while inspect.isawaitable(result):
-            result = await result
+            result = generator_in(await result)
         if inspect.isasyncgen(result):
             async for _ in result:
                 pass

@@ -124,6 +124,21 @@ class SavedScriptState(SavedAttributes):
         setattr(self.thing, name, value)
 
 
+class SavedSharding(Saved):
+    """FSDP2 leaves its root's whole parameters in place after a call, and has its own way to put the shards back."""
+
+    __slots__ = ("_parameters",)
+
+    def __init__(self, module: Any) -> None:
+        self.thing, self._parameters = module, list(module.parameters())
+
+    def has_changed(self) -> bool:
+        return not _identical(self._parameters, list(self.thing.parameters()))
+
+    def restore(self) -> None:
+        self.thing.reshard()
+
+
 class SavedItems(Saved):
     """A dict, list, set or deque. No method of a subclass runs."""
 
@@ -196,7 +211,10 @@ class SavedTensor(Saved):
         self.values: Tensor | None = None
 
     def _writes(self) -> int:
-        return 0 if self.thing.is_inference() else self.thing._version
+        try:
+            return int(self.thing._version)
+        except RuntimeError:  # An inference tensor has no counter.
+            return 0
 
     def copy(self, *, to_host: bool) -> None:
         if self.values is None and not self.alias.is_meta:
@@ -204,13 +222,14 @@ class SavedTensor(Saved):
 
     def is_lost(self) -> bool:
         """Whether it was written before it could be copied."""
-        return self.values is None and self._writes() != self._version and not self.alias.is_meta
+        return self.values is None and self._writes() != self._version and not (self.alias.is_meta or self._has_moved())
 
     def _has_moved(self) -> bool:
         tensor, alias = self.thing, self.alias
-        if (alias.is_cpu or alias.is_cuda) and is_dense(alias) and not alias.is_quantized:
-            return tensor.device != alias.device or not tensor.is_set_to(alias)
-        return not alias.is_nested and tensor.shape != alias.shape
+        try:
+            return not tensor.is_set_to(alias)
+        except RuntimeError:  # As on meta, or if it is sparse or quantized.
+            return tensor.device != alias.device or not (alias.is_nested or tensor.shape == alias.shape)
 
     def has_changed(self) -> bool:
         tensor, values = self.thing, self.values

@@ -26,6 +26,7 @@ from graphprof.oneshot.saved import (
     SavedAttributes,
     SavedItems,
     SavedScriptState,
+    SavedSharding,
     SavedSlots,
     SavedTensor,
     byte_range,
@@ -88,7 +89,8 @@ class Snapshot:
         if self._is_sharding[cls] or id(module) in self._sharded:
             self._sharded.update(map(id, module.children()))
             queue += module.children()
-            return self._of_value(module._buffers, queue)
+            sharding = [SavedSharding(module)] if hasattr(cls, "reshard") else []
+            return [*sharding, *self._of_value(module._buffers, queue)]
         parts: list[Saved] = [SavedAttributes(module)]
         held = [value for value in state.values() if type(value) not in SCALARS]
         if issubclass(cls, torch.jit.ScriptModule):
@@ -179,16 +181,16 @@ class Snapshot:
         if self._by_memory is None:
             by_memory: dict[int, list[SavedTensor]] = {}
             for saved in self._tensors:
-                if saved.values is None and not saved.alias.is_meta:
+                if not saved.alias.is_meta:
                     key = _memory_of(saved.alias if is_dense(saved.alias) else saved.thing)
                     by_memory.setdefault(key, []).append(saved)
             self._by_memory = by_memory
-        sharing = [saved for saved in self._by_memory.get(_memory_of(target), ()) if saved.values is None]
+        sharing = self._by_memory.get(_memory_of(target), [])
         if len(sharing) > 1 and is_dense(target):  # All the weights may lie in one storage.
             written = byte_range(target)
             spans = [(saved, byte_range(saved.alias)) for saved in sharing]
-            return [saved for saved, span in spans if span.start < written.stop and written.start < span.stop]
-        return sharing
+            sharing = [saved for saved, span in spans if span.start < written.stop and written.start < span.stop]
+        return [saved for saved in sharing if saved.values is None]
 
     def changes(self, *, modules_only: bool = False) -> list[Change]:
         with torch._C.DisableTorchFunction():

@@ -15,6 +15,7 @@ from graphprof.meters.dispatch import before_write, unwatched, watch_ops
 from graphprof.oneshot.randomness import OtherThreads, rewinding
 from graphprof.oneshot.saved import Saved, restore_all
 from graphprof.oneshot.snapshot import Change, Snapshot
+from graphprof.tracing.objects import ref
 
 
 def _override_train(modules: Sequence[nn.Module]) -> bool:
@@ -52,6 +53,7 @@ class Keeper:
         self.original = Snapshot(self._kinds, ignored)
         self.start: Snapshot | None = None  # What each run starts from.
         self._trial: Snapshot | None = None
+        self._temporary: Keeper | None = None
 
     def add(self, models: Iterable[object]) -> None:
         with self._lock, unwatched():
@@ -59,8 +61,23 @@ class Keeper:
             self._models.update(zip(map(id, new), new, strict=True))
             self.original.add(new)
             self._set_mode([model for model in new if issubclass(type(model), nn.Module)])
-            for snapshot in self._snapshots()[1:]:
+            for snapshot in filter(None, (self.start, self._trial)):
                 snapshot.add(new)
+
+    def add_temporary(self, models: Iterable[object]) -> None:
+        """For models that may have been made for one run, which must not be kept alive past `release_temporary`."""
+        with self._lock:
+            self._temporary = self._temporary or Keeper(self._training, self._ignored)
+            self._temporary.add(model for model in models if id(model) not in self._models)
+
+    def release_temporary(self) -> bool:
+        """Put them back. Gives whether any live on. Those are kept as the others are, with nothing copied yet."""
+        if not self._temporary:
+            return False
+        self._temporary._put_back()
+        references, self._temporary = [ref(model) for model in self._temporary._models.values()], None
+        self.add(lasting := [model for reference in references if (model := reference()) is not None])
+        return bool(lasting)
 
     def _set_mode(self, modules: list[Any]) -> None:
         if (training := self._training) is None:
@@ -81,7 +98,9 @@ class Keeper:
                     _switch(top, training)
 
     def _snapshots(self) -> list[Snapshot]:
-        return [snapshot for snapshot in (self.original, self.start, self._trial) if snapshot]
+        return list(
+            filter(None, (self.original, self.start, self._trial, self._temporary and self._temporary.original))
+        )
 
     def begin(self) -> None:
         """Runs start from the present state."""
@@ -134,6 +153,8 @@ class Keeper:
             before_write.remove(self._before_write)
 
     def _put_back(self) -> None:
+        if self._temporary:
+            self._temporary._put_back()
         for module, training in self._switched:  # It may have done what no snapshot covers.
             with suppress(Exception):
                 _switch(module, training)

@@ -46,11 +46,20 @@ class MeteredRuns:
         self._first: Meterings = {}
         self._others: list[Meterings] = []
         self._changing: dict[tuple[int, type], Saved] = {}  # What runs have been seen to change.
+        self._must_watch_again = False
+        attachment.on_found = self._keep_found
+
+    def _keep_found(self, model: object) -> None:
+        """The search that took it in may have found others too."""
+        nodes = self._attachment.catalog.nodes
+        self._keeper.add(models_of([node for node in nodes if not node.is_temporary]))
+        self._keeper.add_temporary(models_of([node for node in nodes if node.is_temporary]))
 
     def _meter(self, item: int) -> Meterings:
         self._attachment.patch()
         with self._attachment.metering():
             self._run(item)
+        self._must_watch_again = self._keeper.release_temporary()
         meter = self._attachment.meter
         meterings, meter.meterings = meter.meterings, {}
         return meterings
@@ -73,9 +82,10 @@ class MeteredRuns:
         self._keeper.add(models_of(self._attachment.catalog.nodes))
 
     def count(self) -> None:
-        """All of `summary`: one run, or two if the first made weights, which are no part of a run's memory."""
+        """All of `summary`: one run, or two if the first may have made weights, which are no part of a run's memory."""
         self._first = kept = self._meter(0)
-        if self._keeper.original.has_lazy_parameters or len(self._attachment.catalog.nodes) > self._known_nodes:
+        found = self._attachment.catalog.nodes[self._known_nodes :]
+        if self._keeper.original.has_lazy_parameters or any(node.model() is not None for node in found):
             self._catch_up()
             if self._repeats_the_first(second := self._meter(0)):
                 kept = second
@@ -93,7 +103,7 @@ class MeteredRuns:
         keeper.begin()
         self._first = self._meter(0)
         assert keeper.start is not None
-        if not (changes := keeper.changes(keeper.start)):
+        if not (changes := keeper.changes(keeper.start)) and not self._must_watch_again:
             return
         self._catch_up()
         with keeper.trying() as warm:
@@ -146,6 +156,9 @@ class MeteredRuns:
         for item in items:
             self._others.append(self._meter(item))
             self._go_back()
+            if self._must_watch_again:
+                self._meter(item)
+                self._go_back()
 
     def remembers(self) -> bool:
         """Whether the first input, given again, saves most of its work although all that we can see is put back."""
