@@ -271,6 +271,20 @@ def test_a_cache_of_work_that_no_op_shows_is_emptied_too(clock):
     assert graphprof.profile(model, "text", repeats=3, clock=clock).totals.mean_s == 2
 
 
+@pytest.mark.parametrize(("base", "kept"), [(nn.Module, X), (object, (abs, X))], ids=["a mask", "a compiled function"])
+def test_what_is_kept_for_each_shape_is_not_made_again(clock, base, kept):
+    class Preparing(base):
+        def forward(self, x):
+            if x.shape not in self.prepared:
+                clock.spend(100)
+                self.prepared[x.shape] = kept
+            clock.spend(1)
+
+    model = Preparing()
+    model.prepared = {}
+    assert (graphprof.profile(model, X, repeats=3, clock=clock).totals.mean_s, model.prepared) == (1, {})
+
+
 @pytest.mark.parametrize("caches", [False, True])
 def test_what_the_first_run_sets_up_is_not_timed(clock, caches):
     class Loading:

@@ -29,7 +29,7 @@ from graphprof.report import Report
 from graphprof.tracing.shapes import describe_arguments
 
 _TRAINING = {"eval": False, "train": True, "as-is": None}
-_NEEDS_GRAD = re.compile("(not|n't) require grad")
+_NEEDS_GRAD = re.compile("(not|n't) require grad|requires_grad=False")
 _PROFILER_OPTIONS = list(inspect.signature(checked_options).parameters)
 
 
@@ -44,7 +44,7 @@ def summary(
     mode: str = "eval",
     **options: Any,
 ) -> Report:
-    """Count parameters, FLOPs and memory in one run, and leave the model and the inputs as they were.
+    """Count parameters, FLOPs and memory by running the model, and leave the model and the inputs as they were.
 
     model: anything that `Profiler` takes, or a function.
     args: a tuple is the positional arguments; anything else is one argument.
@@ -138,6 +138,8 @@ def _measure(
     checked = checked_options(**settings)
     grad = torch.is_grad_enabled() if mode == "as-is" else mode == "train"
 
+    replayed: dict[int, list[object]] = {}
+
     def record(grad: bool) -> Recording:
         keeper = Keeper(_TRAINING[mode], [checked.clock])
         # The patches come off before the models are put back, which then compare as they are.
@@ -149,7 +151,7 @@ def _measure(
             if (made := _made_up(root, entry, nodes, arguments, input_shape, dtype)) is not None:
                 made_up, given = describe_arguments(*made), [(made[0], {**arguments[1], **made[1]})]
             with torch.set_grad_enabled(grad), _explaining(made_up):
-                recording = record_runs(attachment, keeper, subject, given, schedule)
+                recording = record_runs(attachment, keeper, subject, given, replayed, schedule)
         return replace(recording, made_up_input=bool(made_up))
 
     try:

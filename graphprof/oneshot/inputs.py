@@ -64,12 +64,21 @@ def _held_by(value: object, memo: dict[int, Any]) -> list[object]:
 
 
 class Copier:
-    """Gives each run inputs of its own, on the model's device, since a model may change what it is given."""
+    """Gives each run inputs of its own, on the model's device, since a model may change what it is given.
 
-    def __init__(self, device: torch.device | None, models: Sequence[object], unmoved: Sequence[object]) -> None:
+    replayed: where the items of each iterator among the inputs are kept, by its id.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | None,
+        models: Sequence[object],
+        unmoved: Sequence[object],
+        replayed: dict[int, list[object]],
+    ) -> None:
         self._device, self._unmoved = device, set(map(id, unmoved))
         self._kept = {id(model): model for model in models}
-        self._items: dict[int, list[object]] = {}
+        self._items = replayed
 
     def __call__(self, arguments: Arguments) -> Arguments:
         return self._copy(arguments, dict(self._kept), 0)

@@ -76,14 +76,17 @@ class _Timer:
         first_ns = sum(first)
         trial, _ = attachment.timed(with_timeline=False)
         tree = self._tree()
-        depths = [] if self._workload.only_once else tree.plan(trial)
+        # A device's events slow a run down, so there the latency always comes from runs without any.
+        clocks = attachment.tracer.log.clock
+        depths = [] if self._workload.only_once else sorted({*tree.plan(trial), *[0] * clocks.is_on_device()})
         if not depths:
             self._main_pass(first, budget_ns - first_ns)
             return attachment.timed()
 
         attachment.patch(leave=tree.nodes_only_below(depths[0], trial))
         self._begin_pass()
-        runs = self._main_pass([], budget_ns * (1 - _DEEPER_SHARE) - first_ns, from_outside=depths[0] == 0)
+        with clocks.synchronizing():
+            runs = self._main_pass([], budget_ns * (1 - _DEEPER_SHARE) - first_ns, from_outside=depths[0] == 0)
         passes, timeline = [attachment.timed(with_timeline=False)[0]], tuple[Run, ...]()
         for leave in (*(tree.nodes_only_below(depth, trial) for depth in depths[1:]), ()):
             attachment.patch(leave=leave)

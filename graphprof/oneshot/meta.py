@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from graphprof.core.recording import Gap, Recording
-from graphprof.discovery.describe import first_weights
+from graphprof.discovery.describe import device_of
 from graphprof.discovery.nodes import Found
 from graphprof.meters.dispatch import unwatched
 from graphprof.oneshot.saved import is_dense
@@ -31,8 +31,8 @@ _COPIES = (_aten._to_copy.default, _aten.copy_.default)
 
 def is_on_meta(nodes: Sequence[Found]) -> bool:
     """Whether most weights are. Under accelerate, offloaded weights only read as "meta" until they are needed."""
-    weights = first_weights(nodes)
-    if not weights or sum(weight.is_meta for weight in weights) < len(weights) / 2:
+    devices = list(filter(None, map(device_of, nodes)))
+    if not devices or devices.count(META) < len(devices) / 2:
         return False
     return not any("_hf_hook" in vars(module) for node in nodes for _, module in node.modules())
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphprof.oneshot.placement import save_device_randomness
 from graphprof.oneshot.saved import Saved
 
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "<frozen", sysconfig.get_path("stdlib"))
@@ -61,7 +62,7 @@ class OtherThreads:
 def rewinding(others: OtherThreads) -> Iterator[None]:
     """The global streams go back, unless `others` may have drawn from them. Libraries use Python's for their ids."""
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    restore_devices = save_device_randomness()
     try:
         yield
     finally:
@@ -70,8 +71,7 @@ def rewinding(others: OtherThreads) -> Iterator[None]:
         if not others.ran_the_program():
             np.random.set_state(numpy_state)
             torch.set_rng_state(torch_state)
-            if gpu_states:
-                torch.cuda.set_rng_state_all(gpu_states)
+            restore_devices()
 
 
 def is_generator(cls: type) -> bool:

@@ -22,12 +22,18 @@ _LEAST_TO_SHARE = 3  # Inputs. The first is spent on finding that the model reme
 
 
 def record_runs(
-    attachment: Attachment, keeper: Keeper, subject: Subject, items: Sequence[Arguments], schedule: Schedule | None
+    attachment: Attachment,
+    keeper: Keeper,
+    subject: Subject,
+    items: Sequence[Arguments],
+    replayed: dict[int, list[object]],
+    schedule: Schedule | None,
 ) -> Recording:
     nodes, (root, entry) = attachment.catalog.nodes, subject.calls[0]
     on_meta, wait_for_devices = is_on_meta(nodes), device_waiter(nodes)
     lengths = [value for item in items for value in lengths_in(root, entry, item)]
-    copy = Copier(META if on_meta else input_device(root, nodes), [node.model() for node in nodes], lengths)
+    device = META if on_meta else input_device(root, nodes)
+    copy = Copier(device, [node.model() for node in nodes], lengths, replayed)
 
     with closing(Runner()) as runner, running_on_meta() if on_meta else nullcontext():
 

@@ -19,7 +19,7 @@ from graphprof.tracing.objects import ref
 
 
 def _override_train(modules: Sequence[nn.Module]) -> bool:
-    classes = set(map(type, modules))
+    classes = {type(module) for module in modules}
     in_class = any(cls.train is not nn.Module.train or cls.eval is not nn.Module.eval for cls in classes)
     return in_class or any("train" in module.__dict__ for module in modules)
 
@@ -98,9 +98,8 @@ class Keeper:
                     _switch(top, training)
 
     def _snapshots(self) -> list[Snapshot]:
-        return list(
-            filter(None, (self.original, self.start, self._trial, self._temporary and self._temporary.original))
-        )
+        temporary = self._temporary.original if self._temporary else None
+        return [snapshot for snapshot in (self.original, self.start, self._trial, temporary) if snapshot]
 
     def begin(self) -> None:
         """Runs start from the present state."""

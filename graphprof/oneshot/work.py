@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from graphprof.attachment import Attachment
@@ -35,6 +36,18 @@ def models_of(nodes: Sequence[Found]) -> list[object]:
 
 def _macs(meterings: Meterings) -> int:
     return sum(op.macs for metering in meterings.values() for op in metering.ops)
+
+
+def _with_items(values: list[Any]) -> list[object]:
+    inside = [item for value in values if type(value) in (list, tuple) for item in value]
+    return values + inside + [item for value in values if type(value) is dict for item in value.values()]
+
+
+def _is_log(saved: Saved) -> bool:
+    """Whether a change may be a mere count or record of calls, and no sign that something was set up."""
+    if isinstance(saved, SavedItems):
+        return not any(map(callable, _with_items(saved.gained())))
+    return isinstance(saved, SavedAttributes) and {int, float}.issuperset(map(type, saved.gained()))
 
 
 class MeteredRuns:
@@ -122,26 +135,20 @@ class MeteredRuns:
 
     def _is_building(self, saved: Saved) -> bool:
         was_lazy = isinstance(saved, SavedAttributes | SavedTensor) and type(saved.thing) is not saved.cls
-        gained: list[Any] = saved.gained()
-        inside = [item for value in gained if type(value) in (list, tuple) for item in value]
-        inside += [item for value in gained if type(value) is dict for item in value.values()]
-        return was_lazy or any(map(self._is_model, gained + inside))
+        return was_lazy or any(map(self._is_model, _with_items(saved.gained())))
 
     def _is_cache(self, saved: Saved) -> bool:
+        """A dict that has gained results. Models, weights, compiled functions and CUDA graphs are none."""
         gained = saved.gained() if isinstance(saved, SavedItems) and isinstance(saved.thing, dict) else []
-        return bool(gained) and not any(self._is_model(value) or type(value) is nn.Parameter for value in gained)
+        return bool(gained) and not any(
+            callable(value) or self._is_model(value) or issubclass(type(value), nn.Parameter | torch.cuda.CUDAGraph)
+            for value in _with_items(gained)
+        )
 
     def _only_filled_caches(self, changes: list[Change]) -> bool:
-        """Then a later run may be skipping work that no op shows. Counters and logs tell nothing either way."""
-        others = [saved for _, saved in changes if not self._is_cache(saved)]
-        return len(others) < len(changes) and all(
-            not self._is_building(saved)
-            and (
-                isinstance(saved, SavedItems)
-                or (isinstance(saved, SavedAttributes) and {int, float}.issuperset(map(type, saved.gained())))
-            )
-            for saved in others
-        )
+        """Then a later run may be skipping work that no op shows, as that of a torch module would."""
+        others = [saved for owner, saved in changes if isinstance(owner, nn.Module) or not self._is_cache(saved)]
+        return len(others) < len(changes) and all(map(_is_log, others))
 
     def _note(self, changed: list[Saved]) -> None:
         # A model's own random stream goes on, as the global ones do.
