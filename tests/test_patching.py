@@ -248,7 +248,7 @@ def test_a_layer_parametrized_after_attaching_can_be_copied():
         twin = copy.deepcopy(model)
         twin[0].bias.data += 1
         assert not torch.equal(twin[0](X), model[0](X))
-    assert profiler.report().totals.calls == 1
+    assert profiler.report().graph.nodes["0"]["calls"] == 1
 
 
 def test_a_layers_argument_can_still_be_passed_by_keyword():
