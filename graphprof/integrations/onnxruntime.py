@@ -88,8 +88,8 @@ class _TracedCopy:
 
         quiet = ort.RunOptions()
         quiet.log_severity_level = 4
-        with suppress(Exception):
-            return self.session and self.session.run([self.trace.output, *names], feed, quiet)
+        with suppress(Exception):  # Through the class, or the copy would be found as a model that runs.
+            return self.session and ort.InferenceSession.run(self.session, [self.trace.output, *names], feed, quiet)
         return None
 
 

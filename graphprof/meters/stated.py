@@ -75,6 +75,8 @@ class StatedCosts:
             row.macs += op.macs
             row.other_flops += op.other_flops
         self._counted.add(metered.node)
+        if metered.caller:  # What it handed to NumPy was for this call, so that is no sign of unseen work.
+            metered.caller.has_exported = False
         text = f"{node.name} allocates outside torch, so peak memory leaves out its tensors."
         self._gaps.add(Gap("unseen_memory", node.name, text, ("memory",)))
 
