@@ -190,6 +190,27 @@ def test_a_models_own_train_is_honoured_and_undone_to_the_bit(door):
     assert model[0].merged
 
 
+JOBS = {
+    "options": ("train", lambda self, trainer=None, **settings: self.jobs(1)),
+    "a flag of its own": ("train", lambda self, resume=False: self.jobs(1)),
+    "a mode of its own": ("train", lambda self, mode="finetune": self.jobs(1)),
+    "anything": ("train", lambda self, *args, **kwargs: self.jobs(1)),
+    "nothing": ("train", lambda self: self.jobs(1)),
+    "an evaluation": ("eval", lambda self: self.jobs(1)),
+}
+
+
+@pytest.mark.parametrize(("name", "method"), JOBS.values(), ids=JOBS)
+def test_a_train_or_eval_that_starts_a_job_is_never_called(name, method):
+    jobs = []
+    trainable = type("Trainable", (nn.Sequential,), {name: method, "jobs": jobs.append})
+    for model in (trainable(Merging()), nn.Sequential(trainable(Merging()))):
+        report = graphprof.summary(model, X)
+        assert (report.totals.macs, set(column(report, "mode").values())) == (32, {"eval"})
+        assert all(module.training for module in model.modules())
+    assert jobs == []
+
+
 def test_a_part_that_refuses_to_train_stays_in_eval_mode():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
     model[1].train = lambda mode=True: model[1]

@@ -122,6 +122,6 @@ class Copier:
             return value
         for item in held:  # Records, graphs and batch encodings: their tensors move too.
             self._copy(item, memo, depth)
-        with suppress(TypeError, RuntimeError, copy.Error):  # A lock or a connection goes as it is.
+        with suppress(TypeError, ValueError, RuntimeError, copy.Error):  # A lock or a C handle goes as it is.
             return copy.deepcopy(value, memo)
         return value

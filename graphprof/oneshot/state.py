@@ -11,34 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from graphprof.discovery.kinds import Kinds
-from graphprof.meters.dispatch import before_write, unwatched, watch_ops
+from graphprof.meters.dispatch import before_write, unwatched
+from graphprof.oneshot.modes import overrides_train, set_flag, switch
 from graphprof.oneshot.randomness import OtherThreads, rewinding
 from graphprof.oneshot.saved import Saved, restore_all
 from graphprof.oneshot.snapshot import Change, Snapshot
 from graphprof.tracing.objects import ref
-
-
-def _override_train(modules: Sequence[nn.Module]) -> bool:
-    classes = {type(module) for module in modules}
-    in_class = any(cls.train is not nn.Module.train or cls.eval is not nn.Module.eval for cls in classes)
-    return in_class or any("train" in module.__dict__ for module in modules)
-
-
-def _set_flag(module: nn.Module, training: bool) -> None:
-    if "training" in module.__dict__:
-        module.__dict__["training"] = training
-    else:
-        module.training = training
-
-
-def _switch(module: nn.Module, training: bool) -> None:
-    """An override may merge or rescale weights, so its writes are watched."""
-    with watch_ops(lambda *_: None):
-        try:
-            module.train() if training else module.eval()
-        except NotImplementedError:  # An exported program has its mode built in.
-            for part in module.modules():
-                _set_flag(part, training)
 
 
 class Keeper:
@@ -84,10 +62,10 @@ class Keeper:
             return
         # A frozen TorchScript module has no flag.
         wrong = [module for module in modules if getattr(module, "training", training) != training]
-        if not _override_train(modules):
+        if not overrides_train(modules):
             for module in wrong:
                 self._flags.append((module, not training))
-                _set_flag(module, training)
+                set_flag(module, training)
         elif wrong:
             self._flags += [(module, module.training) for module in modules if hasattr(module, "training")]
             inner = {id(child) for module in modules for child in module.children()}
@@ -95,7 +73,7 @@ class Keeper:
             for top in modules:
                 if id(top) not in inner and not wrong_ids.isdisjoint(map(id, top.modules())):
                     self._switched.append((top, top.training))
-                    _switch(top, training)
+                    switch(top, training)
 
     def _snapshots(self) -> list[Snapshot]:
         temporary = self._temporary.original if self._temporary else None
@@ -156,7 +134,7 @@ class Keeper:
             self._temporary._put_back()
         for module, training in self._switched:  # It may have done what no snapshot covers.
             with suppress(Exception):
-                _switch(module, training)
+                switch(module, training)
         self.restore(self.original)
         for module, training in self._flags:
-            _set_flag(module, training)
+            set_flag(module, training)

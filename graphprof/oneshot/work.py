@@ -101,10 +101,16 @@ class MeteredRuns:
         if self._keeper.original.has_lazy_parameters or any(node.model() is not None for node in found):
             self._catch_up()
             if self._repeats_the_first(second := self._meter(0)):
-                kept = second
+                kept = self._instead_of_the_first(second)
             self._hand_over(kept)
         else:
             self._attachment.meter.meterings = kept
+
+    def _instead_of_the_first(self, later: Meterings) -> Meterings:
+        """A model that was found halfway through its first call has been seen whole since."""
+        if not self._others:
+            self._attachment.gaps -= {gap for gap in self._attachment.gaps if gap.kind == "found late"}
+        return later
 
     def _hand_over(self, meterings: Meterings) -> None:
         self._attachment.meter.meterings = meterings
@@ -184,7 +190,7 @@ class MeteredRuns:
         if check:
             self.prepare()
             if self._repeats_the_first(last := self._meter(0)):
-                kept = last
+                kept = self._instead_of_the_first(last)
             else:
                 self._attachment.gaps.add(self._gap(last))
         counted = [kept, *self._others]
