@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import nn
 
 from graphprof.oneshot.inputs import Arguments
+from graphprof.oneshot.stated import TOKENS, Shape, Stated, named_shapes, parameters_of, sides, tokens
 
-_TOKENS = 128
+_INTEGERS = ("_ids", "_mask", "bbox", "spatial_shapes")
 _CONVOLUTION_SIZES = {nn.Conv1d: (1024,), nn.Conv2d: (224, 224), nn.Conv3d: (16, 112, 112)}
 
 
@@ -28,6 +30,21 @@ def _is_shape(shape: object) -> bool:
     return isinstance(shape, tuple | list) and all(type(size) is int and size >= 0 for size in shape)
 
 
+def _integers(name: str, shape: Shape, dtype: torch.dtype, model: object, first: nn.Module | None) -> torch.Tensor:
+    """Values that are valid as the model's tokens."""
+    stated = Stated(model if name and isinstance(model, nn.Module) else nn.Module())
+    sizes = [size for size in stated.values("vocab_size") if type(size) is int and size > 1]
+    vocabulary = 2 if name == "token_type_ids" else min(sizes, default=getattr(first, "num_embeddings", 2))
+    ids = torch.randint(min(vocabulary, 1000, torch.iinfo(dtype).max), shape, dtype=dtype)
+    # Classifiers on an encoder and a decoder read the end-of-sequence token, and need one in each row.
+    if name == "input_ids" and any(stated.values("is_encoder_decoder")) and ids.dim() and dtype is torch.int64:
+        end = stated.size("eos_token_id")
+        if 0 < end < vocabulary:
+            ids[ids == end] = end - 1
+            ids[..., -1:] = end
+    return ids
+
+
 def make_up(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype: Any) -> Arguments:
     """Random tensors for one shape, a list of shapes, or a dict of keyword names to shapes."""
     named = isinstance(input_shape, Mapping)
@@ -42,55 +59,62 @@ def make_up(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype
     first = _first_layer(layers)
     floats = (p.dtype for m in layers for p in m._parameters.values() if p is not None and p.is_floating_point())
     real = next(floats, torch.get_default_dtype())
-    vocabulary = min(getattr(first, "num_embeddings", 2), 1000)
     tensors = []
     for name, shape, kind in zip(input_shape if named else [""] * len(shapes), shapes, dtypes, strict=True):
-        tokens = name.endswith(("_ids", "_mask")) if named else isinstance(first, nn.Embedding | nn.EmbeddingBag)
+        tokens = name.endswith(_INTEGERS) if named else isinstance(first, nn.Embedding | nn.EmbeddingBag)
         chosen = (torch.int64 if tokens else real) if kind is None else getattr(torch, str(kind), kind)
         if not isinstance(chosen, torch.dtype):
             raise ValueError(f"dtype must be a torch dtype or its name, such as 'float16', not {kind!r}")
         if name.endswith("_mask") or chosen is torch.bool:
             tensors.append(torch.ones(shape, dtype=chosen))
+        elif name == "bbox":
+            tensors.append(torch.zeros(shape, dtype=chosen))
+        elif name == "spatial_shapes" and len(input_shape.get("pixel_values", ())) == 3:  # A square of the patches.
+            tensors.append(torch.full(shape, math.isqrt(input_shape["pixel_values"][1]), dtype=chosen))
         elif chosen.is_floating_point or chosen.is_complex:
             tensors.append(torch.randn(shape).to(chosen))
         else:
-            high = min(2 if name == "token_type_ids" else vocabulary, torch.iinfo(chosen).max)
-            tensors.append(torch.randint(high, shape, dtype=chosen))
+            tensors.append(_integers(name, shape, chosen, model, first))
     return ((), dict(zip(input_shape, tensors, strict=True))) if named else (tuple(tensors), {})
 
 
 def guess_shape(model: object, method: str) -> Any:
-    """The input shape of a common kind of model, or None."""
+    """The input shape that a model states or that its first layer suggests, or None."""
     if not isinstance(model, nn.Module) or method not in ("__call__", "forward", "generate"):
         return None
-    if isinstance(name := getattr(model, "main_input_name", None), str):
-        return _guess_for_transformers(model.config, name, method)
     first: Any = _first_layer(_layers(model, ()))
+    if image := _timm_image(model, first):
+        return (1, *image)
+    if shapes := named_shapes(model, method):
+        return shapes
+    required = sum(parameters_of(model).values())
+    width = getattr(first, "input_size", None) or getattr(first, "embed_dim", None)
+    if width and hasattr(first, "batch_first"):
+        sequence = (1, TOKENS, width) if first.batch_first else (TOKENS, 1, width)
+        # Attention takes a query, a key and a value, and a decoder takes a target and a memory.
+        return [sequence] * required if required > 1 and isinstance(first, nn.MultiheadAttention) else sequence
+    if required > 1:
+        return None
     for kind, sizes in _CONVOLUTION_SIZES.items():
         if isinstance(first, kind):
-            side = 299 if type(model).__name__ == "Inception3" else getattr(model, "image_size", None)
-            return (1, first.in_channels, *((side,) * len(sizes) if type(side) is int else sizes))
+            stated = (299, 299) if type(model).__name__ == "Inception3" else Stated(model).image_size(len(sizes))
+            return (1, first.in_channels, *(stated or sizes))
     if isinstance(first, nn.Embedding):
-        return (1, _TOKENS)
-    width = getattr(first, "input_size", None) or getattr(first, "embed_dim", None)
-    if width:
-        return (1, _TOKENS, width) if first.batch_first else (_TOKENS, 1, width)
+        return tokens(Stated(model))
     return (1, first.in_features) if isinstance(first, nn.Linear) else None
 
 
-def _guess_for_transformers(config: object, name: str, method: str) -> dict[str, tuple[int, ...]] | None:
-    def setting(key: str, default: int) -> int:
-        return value if type(value := getattr(config, key, None)) is int else default
+def _timm_image(model: nn.Module, first: nn.Module | None) -> Shape | None:
+    """That of a timm model, or of one that is the model's first part.
 
-    length = min(_TOKENS, setting("max_position_embeddings", _TOKENS), setting("max_target_positions", _TOKENS))
-    side = setting("image_size", 224)
-    shapes = {
-        "input_ids": (1, length // 2 if method == "generate" else length),
-        "pixel_values": (1, setting("num_channels", 3), side, side),
-        "input_features": (1, setting("num_mel_bins", 80), 2 * setting("max_source_positions", 1500)),
-        "input_values": (1, 16_000),
-    }
-    if name not in shapes:
-        return None
-    decodes = getattr(config, "is_encoder_decoder", False) and method != "generate"
-    return {name: shapes[name], **({"decoder_input_ids": (1, length)} if decodes else {})}
+    `pretrained_cfg` describes the published weights, and stays the same when the model is built for another input.
+    """
+    for module in model.modules():
+        config = vars(module).get("pretrained_cfg") or vars(module).get("default_cfg")
+        if isinstance(config, Mapping) and (size := sides(config.get("input_size"), 3)):
+            parts = [vars(part) for part in module.modules()]
+            built = (sides(part.get("img_size")) for part in parts if config.get("fixed_input_size"))
+            return parts[0].get("in_chans", size[0]), *next(filter(None, built), size[1:])
+        if module is first:
+            break
+    return None
