@@ -11,6 +11,7 @@ from graphprof.core.analysis import Analysis
 from graphprof.core.errors import import_extra
 from graphprof.core.recording import Run
 from graphprof.core.totals import Results
+from graphprof.render.delivery import delivering
 
 
 def _kept_runs(analysis: Analysis) -> list[Run]:
@@ -85,23 +86,25 @@ def export_spans(analysis: Analysis, tracer_provider: object) -> int:
     trace = import_extra("opentelemetry.trace", "otel")
     outside = import_extra("opentelemetry.context", "otel").Context()
     recording, runs = analysis.recording, _kept_runs(analysis)
-    tracer = trace.get_tracer("graphprof", tracer_provider=tracer_provider)
+    provider = trace.get_tracer_provider() if tracer_provider is None else tracer_provider
     attributes = cache(lambda path: {f"graphprof.{k}": v for k, v in _attributes(analysis, path).items()})
-    for run in runs:
-        spans: list[object] = []
-        for index, (path, parent) in enumerate(zip(run.path, run.parent, strict=True)):
-            span = tracer.start_span(
-                recording.nodes[recording.paths[path].node].name,
-                trace.set_span_in_context(spans[max(parent, 0)], outside) if index else outside,
-                attributes={
-                    **attributes(path),
-                    "graphprof.net_s": run.net_ns[index] / 1e9,
-                    "thread.name": run.tracks[run.track[index]].name,
-                },
-                start_time=run.started_ns + run.start_ns[index],
-            )
-            if run.failed[index]:
-                span.set_status(trace.StatusCode.ERROR)
-            span.end(run.started_ns + run.end_ns[index])
-            spans.append(span)
-    return sum(len(run.path) for run in runs)
+    with delivering(provider) as delivery:
+        tracer = trace.get_tracer("graphprof", tracer_provider=provider)
+        for run in runs:
+            spans: list[object] = []
+            for index, (path, parent) in enumerate(zip(run.path, run.parent, strict=True)):
+                span = tracer.start_span(
+                    recording.nodes[recording.paths[path].node].name,
+                    trace.set_span_in_context(spans[max(parent, 0)], outside) if index else outside,
+                    attributes={
+                        **attributes(path),
+                        "graphprof.net_s": run.net_ns[index] / 1e9,
+                        "thread.name": run.tracks[run.track[index]].name,
+                    },
+                    start_time=run.started_ns + run.start_ns[index],
+                )
+                if run.failed[index]:
+                    span.set_status(trace.StatusCode.ERROR)
+                delivery.end(span, run.started_ns + run.end_ns[index])
+                spans.append(span)
+    return delivery.delivered

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from typing import Any
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.metrics import percent
@@ -11,6 +13,17 @@ from graphprof.core.totals import Results
 from graphprof.render.sheets import csv_text
 
 _Metrics = dict[str, dict[str, str | float]]  # TVM wraps each value in an object whose one key is its kind.
+# TVM's reader knows only the escapes \\ \" \n \r and \t, and JSON cannot hold these characters without another.
+_UNREADABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
+
+
+def _readable(value: Any) -> Any:
+    """Spell out each character that TVM cannot read, as Python would."""
+    if isinstance(value, dict):
+        return {_readable(key): _readable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_readable(item) for item in value]
+    return _UNREADABLE.sub(lambda found: ascii(found[0])[1:-1], value) if isinstance(value, str) else value
 
 
 def _metrics(analysis: Analysis, name: str, ns: float, device: str, count: int) -> _Metrics:
@@ -51,7 +64,8 @@ def tvm_json(results: Results) -> str:
         for device, seconds in results.totals.device_s.items()
     }
     settings = {key: {"string": value} for key, value in recording.configuration}
-    return json.dumps({"calls": _calls(analysis), "device_metrics": devices, "configuration": settings})
+    document = {"calls": _calls(analysis), "device_metrics": devices, "configuration": settings}
+    return json.dumps(_readable(document), ensure_ascii=False)
 
 
 def tvm_csv(results: Results) -> str:
