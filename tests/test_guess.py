@@ -99,6 +99,20 @@ def test_a_backbone_behind_another_layer_does_not_decide():
     assert guessed(nn.Sequential(nn.Conv2d(5, 3, 1), timm.create_model("test_resnet"))) == "float32[1, 5, 224, 224]"
 
 
+def test_a_timm_backbone_sizes_the_image_among_named_inputs():
+    timm = pytest.importorskip("timm")
+
+    class Captioner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.vision, self.text = timm.create_model("test_resnet"), built("BertModel", **TEXT)
+
+        def forward(self, input_ids, pixel_values):
+            return self.text(input_ids), self.vision(pixel_values)
+
+    assert guessed(Captioner()) == "int64[1, 12], float32[1, 3, 160, 160]"
+
+
 def test_attention_gets_each_sequence_that_it_requires():
     assert guessed(nn.MultiheadAttention(8, 2)) == ", ".join(["float32[128, 1, 8]"] * 3)
     assert guessed(nn.Transformer(8, 2, 1, 1, 8, batch_first=True)) == ", ".join(["float32[1, 128, 8]"] * 2)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import nn
 
 from graphprof.oneshot.inputs import Arguments
-from graphprof.oneshot.stated import TOKENS, Shape, Stated, named_shapes, parameters_of, sides, tokens
+from graphprof.oneshot.stated import TOKENS, Shape, Stated, named_shapes, parameters_of, timm_image, tokens
 
 _INTEGERS = ("_ids", "_mask", "bbox", "spatial_shapes")
 _CONVOLUTION_SIZES = {nn.Conv1d: (1024,), nn.Conv2d: (224, 224), nn.Conv3d: (16, 112, 112)}
@@ -82,12 +83,13 @@ def guess_shape(model: object, method: str) -> Any:
     """The input shape that a model states or that its first layer suggests, or None."""
     if not isinstance(model, nn.Module) or method not in ("__call__", "forward", "generate"):
         return None
-    first: Any = _first_layer(_layers(model, ()))
-    if image := _timm_image(model, first):
-        return (1, *image)
     if shapes := named_shapes(model, method):
         return shapes
+    first: Any = _first_layer(_layers(model, ()))
     required = sum(parameters_of(model).values())
+    up_to_first = takewhile(lambda module: module is not first, model.modules())
+    if required <= 1 and (image := timm_image(up_to_first)):
+        return (1, *image)
     width = getattr(first, "input_size", None) or getattr(first, "embed_dim", None)
     if width and hasattr(first, "batch_first"):
         sequence = (1, TOKENS, width) if first.batch_first else (TOKENS, 1, width)
@@ -102,19 +104,3 @@ def guess_shape(model: object, method: str) -> Any:
     if isinstance(first, nn.Embedding):
         return tokens(Stated(model))
     return (1, first.in_features) if isinstance(first, nn.Linear) else None
-
-
-def _timm_image(model: nn.Module, first: nn.Module | None) -> Shape | None:
-    """That of a timm model, or of one that is the model's first part.
-
-    `pretrained_cfg` describes the published weights, and stays the same when the model is built for another input.
-    """
-    for module in model.modules():
-        config = vars(module).get("pretrained_cfg") or vars(module).get("default_cfg")
-        if isinstance(config, Mapping) and (size := sides(config.get("input_size"), 3)):
-            parts = [vars(part) for part in module.modules()]
-            built = (sides(part.get("img_size")) for part in parts if config.get("fixed_input_size"))
-            return parts[0].get("in_chans", size[0]), *next(filter(None, built), size[1:])
-        if module is first:
-            break
-    return None

@@ -5,7 +5,7 @@ The names are those of transformers, which many other models use too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -63,15 +63,28 @@ class Stated:
     def image_size(self, dimensions: int = 2) -> Shape | None:
         sizes = self.values("image_size", "img_size", "crop_size", part="vision")
         sizes += [vars(module).get(key) for module in self.modules for key in ("image_size", "img_size")]
-        return next(filter(None, (sides(size, dimensions) for size in sizes)), None)
+        return next(filter(None, (_sides(size, dimensions) for size in sizes)), None)
 
 
-def sides(value: object, dimensions: int = 2) -> Shape | None:
+def _sides(value: object, dimensions: int = 2) -> Shape | None:
     """A size such as 224, (224, 160) or {"height": 224, "width": 160}."""
     if isinstance(value, Mapping):
         value = value.get("height"), value.get("width")
     sizes = tuple(value) if isinstance(value, tuple | list) else (value,) * dimensions
     return sizes if len(sizes) == dimensions and all(map(_is_size, sizes)) else None
+
+
+def timm_image(modules: Iterable[nn.Module]) -> Shape | None:
+    """That of the first timm model among these.
+
+    `pretrained_cfg` describes the published weights, and stays the same when the model is built for another input.
+    """
+    for module in modules:
+        config = vars(module).get("pretrained_cfg") or vars(module).get("default_cfg")
+        if isinstance(config, Mapping) and (size := _sides(config.get("input_size"), 3)):
+            built = Stated(module).image_size() if config.get("fixed_input_size") else None
+            return vars(module).get("in_chans", size[0]), *(built or size[1:])
+    return None
 
 
 def tokens(stated: Stated) -> Shape:
@@ -80,8 +93,9 @@ def tokens(stated: Stated) -> Shape:
 
 
 def _image(stated: Stated) -> Shape:
-    channels = stated.size("num_channels", "in_channels", "in_chans", part="vision", default=3)
-    return channels, *(stated.image_size() or (_SIDE, _SIDE))
+    usual = timm_image(stated.modules) or (3, _SIDE, _SIDE)
+    channels = stated.size("num_channels", "in_channels", "in_chans", part="vision", default=usual[0])
+    return channels, *(stated.image_size() or usual[1:])
 
 
 def _frames(stated: Stated) -> int:
