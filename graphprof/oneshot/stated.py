@@ -66,7 +66,7 @@ class Stated:
         return next(filter(None, (_sides(size, dimensions) for size in sizes)), None)
 
 
-def _sides(value: object, dimensions: int = 2) -> Shape | None:
+def _sides(value: Any, dimensions: int = 2) -> Shape | None:
     """A size such as 224, (224, 160) or {"height": 224, "width": 160}."""
     if isinstance(value, Mapping):
         value = value.get("height"), value.get("width")

@@ -1,6 +1,6 @@
 """Handing many spans to OpenTelemetry without losing one.
 
-The SDK drops spans when its queue is full and ignores an exporter's failure, and tells the caller of neither. So spans go
+The SDK drops spans when its queue is full and ignores an exporter's failure, and reports neither. So spans go
 in batches with a flush after each, and the exporters are watched meanwhile. The SDK has no public way to list a
 provider's processors. Where they cannot be found, the result of the flush is all that is known.
 """
