@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from graphprof.oneshot.subject import _signature
+from graphprof.discovery.functions import signature_of
 
 Shape = tuple[int, ...]
 TOKENS = 128
@@ -166,7 +166,7 @@ def parameters_of(model: nn.Module) -> dict[str, bool]:
     if hasattr(model, "main_input_name"):  # PEFT and torch.compile pass on the attributes of the model inside.
         model = next((module for module in model.modules() if hasattr(type(module), "main_input_name")), model)
     try:
-        parameters = _signature(model.forward).parameters.values()
+        parameters = signature_of(model.forward).parameters.values()
     except (AttributeError, TypeError, ValueError):
         return {}
     named = {p.name: p.default is p.empty for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
