@@ -27,6 +27,7 @@ class Adapter(NamedTuple):
     """The options of `register_adapter`. One that was not given is None or empty."""
 
     entries: tuple[str, ...] = ()
+    non_entries: tuple[str, ...] = ()
     stages: tuple[str, ...] = ()
     children: Children | None = None
     opaque: bool | None = None
@@ -40,14 +41,6 @@ class Adapter(NamedTuple):
     ops: Ops | None = None
     default_call: Callable[..., object] | None = None
     patch: Callable[[], Callable[[], None]] | None = None
-
-    @property
-    def main(self) -> str | None:
-        return self.default_method
-
-    @property
-    def relay(self) -> str | None:
-        return self.inner_entry
 
 
 def _extended(base: Adapter, added: Adapter) -> Adapter:
@@ -120,6 +113,7 @@ def register_adapter(
     cls: type | str,
     *,
     entries: Sequence[str] = (),
+    non_entries: Sequence[str] = (),
     stages: Sequence[str] = (),
     children: Children | None = None,
     opaque: bool | None = None,
@@ -140,6 +134,7 @@ def register_adapter(
 
     cls: the class, or "package.ClassName" to avoid importing it. A metaclass stands for all of its classes.
     entries: methods that count as a call of the model, besides the usual ones.
+    non_entries: usual entries that are no call of this model.
     stages: methods that get rows of their own.
     children: gives a model's sub-models as (name, object) pairs, instead of a search of its attributes. One named ""
         gets no row, but its own sub-models do. A function stands for the models that it refers to.
@@ -162,6 +157,7 @@ def register_adapter(
     named_entries = filter(None, [_name("default_method", default_method), _name("inner_entry", inner_entry), *pipes])
     adapter = Adapter(
         entries=names_of("entries", (*names_of("entries", entries), *named_entries)),
+        non_entries=names_of("non_entries", non_entries),
         stages=names_of("stages", stages),
         children=_function("children", children, "a model to (name, sub-model) pairs"),
         opaque=opaque,

@@ -6,9 +6,10 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
+
+from graphprof.discovery.captured import captured
 
 FUNCTION_CALL = "<call>"
 
@@ -40,28 +41,7 @@ def _captured(function: Any) -> dict[str, object]:
     if isinstance(function, MethodType):
         return {"self": function.__self__}
     function = inspect.unwrap(function)
-    if not isinstance(function, FunctionType):
-        return {type(function).__name__: function}
-    names: dict[str, object] = {}
-    functions = [function]
-    for reached in functions:  # Those of its own module that it calls reach things too.
-        for name, value in _named_by(reached).items():
-            names.setdefault(name, value)
-            if type(value) is FunctionType and value.__globals__ is function.__globals__ and value not in functions:
-                functions.append(value)
-    return names
-
-
-def _named_by(function: FunctionType) -> dict[str, object]:
-    codes, names = [function.__code__], dict[str, object]()
-    for code in codes:
-        codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
-        names.update({name: function.__globals__[name] for name in code.co_names if name in function.__globals__})
-    names.update({name: parameter.default for name, parameter in signature_of(function).parameters.items()})
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Not assigned yet.
-            names[name] = cell.cell_contents
-    return names
+    return captured(function) if isinstance(function, FunctionType) else {type(function).__name__: function}
 
 
 def by_name(function: Any, arguments: tuple[Sequence[object], Mapping[str, object]]) -> dict[str, object]:

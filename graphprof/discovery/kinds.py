@@ -60,7 +60,8 @@ class Kind:
         self.may_be_model = (self.is_module or adapter is not None or cls is SimpleNamespace) or (
             is_mutable_class(cls) and not foreign and not issubclass(cls, _NEVER_MODELS)
         )
-        self.entry_names = tuple(dict.fromkeys((*ENTRIES, *self.adapter.entries)))
+        usual = [name for name in ENTRIES if name not in self.adapter.non_entries]
+        self.entry_names = tuple(dict.fromkeys((*usual, *self.adapter.entries)))
         members: dict[str, object] = {}
         self.slots: dict[str, MemberDescriptorType] = {}
         wanted = {*self.entry_names, "configuration_key", "model_dependencies", "__slots__"}
@@ -103,8 +104,9 @@ class Kind:
         # A callable object under an entry's name is a sub-model, as in `self.transform = Normalize()`.
         held = [
             name
-            for name in self.entry_names[1:]
+            for name in self.entry_names
             if callable(own := state.get(name))
+            and name != "__call__"
             and name not in self.entries
             and package_of(type(original_of(own))) in _FUNCTION_HOMES
         ]

@@ -154,12 +154,13 @@ class Search:
         return members
 
     def _add_captured(self, found: Contents, kind: Kind) -> None:
-        """Adapted objects that the user's methods refer to, such as a global client. Torch models are seen running."""
+        """Torch models and adapted objects that the user's methods refer to, such as a global client."""
         for entry in kind.entries:
             method = getattr(kind.cls, entry, None)  # Through any patch on the class.
             if type(method) is FunctionType and package_of(method) not in integrated_packages():
                 for name, value in captured(method, kind.cls).items():
-                    if (other := self.kinds[type(value)]).is_adapted and not other.is_module and self.is_model(value):
+                    other = self.kinds[type(value)]
+                    if (_has_parameters(value) if other.is_module else other.is_adapted) and self.is_model(value):
                         self._add_model(found, value, _Place(name, None, is_borrowed=True))
 
     def _steps_within(self, thing: object) -> dict[int, tuple[Step, ...]]:
@@ -258,6 +259,10 @@ class Search:
 
 def has_method(thing: object, name: str) -> bool:
     return callable(state_of(thing).get(name)) or is_method(class_attribute(type(thing), name))
+
+
+def _has_parameters(module: Any) -> bool:
+    return any(inner._parameters for inner in module.modules())
 
 
 def _is_own_entry(thing: object, kind: Kind, label: str, member: object) -> bool:

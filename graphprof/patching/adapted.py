@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterator, Generator, Iterator
-from types import AsyncGeneratorType
+from types import AsyncGeneratorType, MethodType
 from typing import Any
 
 from graphprof.patching.disguise import disguise
@@ -50,33 +50,45 @@ class _AsyncUpstream(_Upstream):
             self._stream.unpause(token)
 
 
+class _Pipe:
+    """Runs as soon as it is called, though to `inspect` it is the generator function that it wraps."""
+
+    __slots__ = ("__dict__", "__weakref__", "_begin")
+
+    def __init__(self, begin: Function, function: Function) -> None:
+        self._begin = begin
+        for name in ("__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
+            setattr(self, name, getattr(function, name, None))
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._begin(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
+        return self if instance is None else MethodType(self, instance)
+
+
 def wrap_pipe(tracer: Tracer, site: Site, function: Function, owner: Ref | None) -> Function:
     """For a method that lazily turns one iterator into another."""
     at = int(owner is not None)
 
-    def begin(*args: Any, **kwargs: Any) -> tuple[Stream | None, Any]:
-        if owner is not None and args[0] is not owner():
-            return None, function(*args, **kwargs)
+    def begin(*args: Any, **kwargs: Any) -> object:
+        if not tracer.active or (owner is not None and args[0] is not owner()):
+            return function(*args, **kwargs)
+        # Rows are in the order of their paths, and the last pipe of a chain is the first to run.
+        if (caller := tracer.current.get().route).node != site.node:
+            tracer.paths.route(caller, site, "")
         stream = Stream(tracer, site, args[at:], kwargs)
         if len(args) > at and isinstance(items := args[at], Iterator | AsyncIterator):
             upstream = (_SyncUpstream if isinstance(items, Iterator) else _AsyncUpstream)(stream, items)
             args = (*args[:at], upstream, *args[at + 1 :])
-        return stream, function(*args, **kwargs)
-
-    def plain(*args: object, **kwargs: object) -> Any:
-        stream, lazy = begin(*args, **kwargs)
-        if stream and type(lazy) is AsyncGeneratorType:
+        lazy = function(*args, **kwargs)
+        if type(lazy) is AsyncGeneratorType:
             return async_generator_of(lambda: (stream, lazy))()
-        if stream and isinstance(lazy, Iterator):
+        if isinstance(lazy, Iterator):
             return drive(stream, lazy if isinstance(lazy, Generator) else (item for item in lazy))
         return lazy
 
-    def generator(*args: object, **kwargs: object) -> object:
-        return (yield from plain(*args, **kwargs))
-
-    if inspect.isasyncgenfunction(function):
-        return disguise(async_generator_of(begin), function, tracer.id)
-    return disguise(generator if inspect.isgeneratorfunction(function) else plain, function, tracer.id)
+    return disguise(_Pipe(begin, function), function, tracer.id)
 
 
 def wrap_reading_usage(tracer: Tracer, site: Site, function: Function, owner: Ref | None) -> Function:

@@ -1,0 +1,133 @@
+"""LangChain. Each step that does work is a row, and what only routes data between steps is not.
+
+Its callbacks would cost many times what a wrapper does, and would miss embeddings and vector stores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+from langchain_core import runnables
+from langchain_core.language_models import BaseLanguageModel
+from langchain_core.runnables.base import RunnableBindingBase, RunnableEachBase
+from langchain_core.runnables.configurable import DynamicRunnable
+
+from graphprof import Usage, register_adapter
+
+Children = Iterator[tuple[str, object]]
+_ROUTING = (
+    *(runnables.RunnableSequence, runnables.RunnableParallel, runnables.RunnableAssign, runnables.RunnablePick),
+    *(runnables.RunnableBranch, runnables.RouterRunnable, runnables.RunnableWithFallbacks, RunnableBindingBase),
+    RunnableEachBase,
+)
+
+
+def given_name(runnable: Any) -> str | None:
+    state = vars(runnable)
+    config = state.get("config")
+    inner = state.get("bound") if isinstance(runnable, RunnableBindingBase) else None
+    return (isinstance(config, dict) and config.get("run_name")) or state.get("name") or (inner and given_name(inner))
+
+
+def _only_routes(runnable: Any) -> bool:
+    if isinstance(runnable, runnables.RunnablePassthrough):
+        return not (runnable.func or runnable.afunc)
+    return isinstance(runnable, _ROUTING)
+
+
+def step(runnable: Any, key: str = "") -> tuple[str, object]:
+    """A step and its name: its `run_name`, its key among its siblings, its own name, or that of its class."""
+    run_name = runnable.config.get("run_name") if isinstance(runnable, RunnableBindingBase) else None
+    if type(runnable).__name__ in ("RunnableBinding", "_ChatModelBinding") and not run_name:
+        return step(runnable.bound, key)  # A model keeps one row, whatever tools or options it is bound to.
+    if _only_routes(runnable):
+        is_idle = isinstance(runnable, runnables.RunnablePassthrough | runnables.RunnablePick)
+        return run_name or ("" if is_idle else key) or vars(runnable).get("name") or "", runnable
+    inner = runnable.default if isinstance(runnable, DynamicRunnable) else runnable
+    unnamed = "lambda" if isinstance(runnable, runnables.RunnableLambda) else inner.get_name()
+    return key or given_name(inner) or unnamed, runnable
+
+
+def functions(runnable: Any) -> Children:
+    """The user's functions that a step or tool runs, which stand for the models that they use."""
+    for attribute in ("func", "afunc", "coroutine", "_transform", "_atransform"):
+        if callable(function := vars(runnable).get(attribute)):
+            yield type(function.__self__ if isinstance(function, MethodType) else function).__name__, function
+
+
+def _conditions_and_branches(branch: Any) -> Children:
+    for condition, runnable in branch.branches:
+        yield from (step(condition), step(runnable))
+    yield step(branch.default)
+
+
+def _alternatives(dynamic: Any) -> Children:
+    yield "", dynamic.default
+    others = vars(dynamic).get("alternatives", {})
+    yield from (step(other, key) for key, other in others.items() if isinstance(other, runnables.Runnable))
+
+
+def _bound(binding: Any) -> Children:
+    """Where a binding has a row, that is the row of what it binds."""
+    has_own_name = binding.config.get("run_name") or vars(binding).get("name")
+    yield ("", binding.bound) if has_own_name else step(binding.bound)
+
+
+def _read_usage(usage: Usage, output: Any) -> None:
+    model = usage.model
+    while isinstance(model, RunnableBindingBase | DynamicRunnable):
+        model = model.default if isinstance(model, DynamicRunnable) else model.bound
+    if not isinstance(model, BaseLanguageModel):  # It may only be passing a model's answer on.
+        return
+    messages = output if isinstance(output, list) else [output]
+    if reports := [report for message in messages if (report := getattr(message, "usage_metadata", None))]:
+        usage.generations = len(reports)  # The chunks of a stream add up to one answer.
+        usage.prompt_tokens += sum(report["input_tokens"] for report in reports)
+        usage.new_tokens += sum(report["output_tokens"] for report in reports)
+    if hasattr(output, "tool_call_chunks"):
+        usage.is_content = bool(output.content or output.tool_call_chunks)
+
+
+def _with_async(*methods: str) -> list[str]:
+    return [prefix + method for method in methods for prefix in ("", "a")]
+
+
+register_adapter(
+    runnables.Runnable,
+    entries=[*_with_async("invoke", "batch", "batch_as_completed", "stream", "stream_events"), "astream_log"],
+    pipes=_with_async("transform"),
+    default_method="invoke",
+    name=given_name,
+)
+register_adapter(runnables.RunnableSequence, children=lambda chain: map(step, chain.steps))
+register_adapter(runnables.RunnableParallel, children=lambda fork: map(step, fork.steps__.values(), fork.steps__))
+register_adapter(runnables.RouterRunnable, children=lambda fork: map(step, fork.runnables.values(), fork.runnables))
+register_adapter(runnables.RunnableAssign, children=lambda assign: [("", assign.mapper)])
+register_adapter(runnables.RunnableBranch, children=_conditions_and_branches)
+register_adapter(runnables.RunnableWithFallbacks, children=lambda tries: map(step, tries.runnables))
+register_adapter(RunnableEachBase, children=lambda each: [step(each.bound)])
+register_adapter(RunnableBindingBase, children=_bound, read_usage=_read_usage)
+register_adapter(DynamicRunnable, children=_alternatives, read_usage=_read_usage)
+for _runs_functions in (runnables.RunnableLambda, runnables.RunnableGenerator, runnables.RunnablePassthrough):
+    register_adapter(_runs_functions, children=functions)
+register_adapter("langchain_core.Tool", children=functions)
+register_adapter("langchain_core.StructuredTool", children=functions)
+register_adapter("langchain_core.BaseTool", entries=_with_async("run"))
+register_adapter(
+    "langchain_core.BasePromptTemplate", children=lambda prompt: [("examples", vars(prompt).get("example_selector"))]
+)
+register_adapter(BaseLanguageModel, entries=_with_async("generate", "generate_prompt"), read_usage=_read_usage)
+register_adapter(
+    "langchain_core.Embeddings", entries=_with_async("embed_query", "embed_documents"), default_method="embed_query"
+)
+register_adapter("langchain_core.BaseDocumentCompressor", entries=_with_async("compress_documents"))
+register_adapter(
+    "langchain_core.VectorStore",
+    entries=_with_async(
+        *("search", "similarity_search", "similarity_search_with_score", "similarity_search_with_relevance_scores"),
+        *("similarity_search_by_vector", "max_marginal_relevance_search", "add_documents", "add_texts"),
+    ),
+    default_method="similarity_search",
+)

@@ -1,0 +1,59 @@
+"""LlamaIndex: query and chat engines, with their retrievers, embedders, rerankers, synthesizers and LLMs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llama_index.core.base.response.schema import AsyncStreamingResponse, StreamingResponse
+from llama_index.core.chat_engine.types import StreamingAgentChatResponse
+
+from graphprof import register_adapter, register_stream
+
+# An index holds what built it, which no query runs. The retriever has the parts that one does run.
+_NO_STAGES = {"index", "docstore", "callback_manager", "memory", "prompt_helper", "data", "tokenizer_fn"}
+_ENTRIES = {  # The first of each is the default.
+    "BaseQueryEngine": "query retrieve synthesize",
+    "BaseChatEngine": "chat stream_chat",
+    "BaseRetriever": "retrieve",
+    "BaseNodePostprocessor": "postprocess_nodes",
+    "BaseSynthesizer": "synthesize get_response",
+    "BaseEmbedding": "get_query_embedding get_agg_embedding_from_queries get_text_embedding get_text_embedding_batch",
+    "BaseLLM": "complete chat stream_complete stream_chat predict stream structured_predict predict_and_call",
+    "BasePydanticVectorStore": "query",
+}
+
+
+def _parts(component: Any) -> Iterator[tuple[str, object]]:
+    """Most are in private attributes, named after the arguments that users pass them as."""
+    private = getattr(component, "__pydantic_private__", None) or {}
+    for attribute, value in {**vars(component), **private}.items():
+        if (name := attribute.lstrip("_")) and name not in _NO_STAGES:
+            yield name, value
+
+
+class _FollowedChatResponse(StreamingAgentChatResponse):
+    """`response_gen` is a property, so only a class can replace it. The response gets its own back on first use."""
+
+    @property
+    def response_gen(self) -> Any:
+        self.__class__ = StreamingAgentChatResponse  # type: ignore[assignment]
+        return vars(self).pop("_followed")
+
+
+def _follow_chat(response: Any, follow: Callable[[Any], Any]) -> None:
+    if response.achat_stream is not None:
+        tokens = follow(response.async_response_gen())
+        response.async_response_gen = lambda: (vars(response).pop("async_response_gen", None), tokens)[1]
+    elif response.chat_stream is not None:
+        response._followed = follow(response.response_gen)
+        response.__class__ = _FollowedChatResponse
+
+
+for _cls, _methods in _ENTRIES.items():
+    _entries = [prefix + method for method in _methods.split() for prefix in ("", "a")]
+    register_adapter(f"llama_index.{_cls}", entries=_entries, default_method=_entries[0], children=_parts)
+register_stream(StreamingResponse, "response_gen")
+register_stream(AsyncStreamingResponse, "response_gen")
+register_stream(StreamingAgentChatResponse, _follow_chat)
+register_stream(_FollowedChatResponse, _follow_chat)
