@@ -1,4 +1,4 @@
-"""Finding the torch models that no search does, such as globals, by seeing them run inside a call."""
+"""Finding the models that no search does, such as globals, by seeing them run inside a call."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from graphprof.core.recording import NO_PARENT
 from graphprof.discovery.adapters import ENTRIES
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.places import lasting_place, local_name, owner_of
-from graphprof.patching import modulecalls
+from graphprof.patching import lookups, modulecalls
 from graphprof.patching.process import Undo, lock
 from graphprof.tracing.objects import Ref, is_module_class, ref, state_of
 from graphprof.tracing.tracer import Tracer
@@ -39,7 +39,7 @@ class Watch:
         self._holders: dict[int, tuple[Ref, int]] | None = None  # Each known module by its id, with its node.
         self._refused: dict[int, Ref] = {}
         self._blocks = self._runs_left = 0
-        self._stop: Undo | None = None
+        self._stops: list[Undo] = []
 
     @contextmanager
     def block(self) -> Iterator[None]:
@@ -71,11 +71,11 @@ class Watch:
             counts_runs = self._tracer.active and self._runs_left > 0
             self._tracer.after_request = self._after_request if counts_runs else None
             if counts_runs or (self._tracer.active and self._blocks):
-                self._stop = self._stop or modulecalls.observe(self._on_call)
+                self._stops = self._stops or [modulecalls.observe(self._on_call), lookups.observe(self._on_lookup)]
                 modulecalls.resume()
-            elif stop := self._stop:
-                self._stop = None
-                stop()
+            else:
+                while self._stops:
+                    self._stops.pop()()
 
     def forget(self) -> None:
         """The catalog has changed."""
@@ -95,6 +95,15 @@ class Watch:
     def _on_call(self, module: Any) -> None:
         if self._node_of(module) is None and sys._getframe(2).f_code.co_name == "_wrapped_call_impl":
             self._consider(module, sys._getframe(3))
+
+    def _on_lookup(self, model: object) -> None:
+        """What an opaque model runs, as a classifier its booster, is part of it."""
+        running = self._tracer.current.get().route.model
+        if self._node_of(model) is None and (running == NO_PARENT or not self._is_opaque(running)):
+            self._consider(model, sys._getframe(2))
+
+    def _is_opaque(self, index: int) -> bool:
+        return bool(self._catalog.searcher.kinds[type(self._catalog.nodes[index].model())].adapter.opaque)
 
     def on_stray(self, weight: object) -> None:
         """An op has used a parameter that no node holds. Its module may have been entered without `__call__`."""
@@ -140,6 +149,8 @@ class Watch:
 
     def _has_weights(self, module: Any) -> bool:
         """New ones, that is. An activation or a slice of a known model is often made anew for each call."""
+        if not is_module_class(type(module)):
+            return True
         return "_is_replica" not in state_of(module) and any(
             (inner._parameters or inner._buffers or type(inner).__module__.startswith(_PACKED))
             and self._node_of(inner) is None
