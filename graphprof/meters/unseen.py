@@ -55,7 +55,7 @@ class UnseenWork:
             self.unwritten.update(dict.fromkeys(_storages(results), call.node))
         else:
             if op.name not in _ACCUMULATING:  # Collectives and others' ops do not always declare what they write.
-                self._take(arrays_in(args) if "." in op.name else [*results, *arrays_in(kwargs.get("out"))])
+                self._take(arrays_in([args if "." in op.name else results, kwargs.get("out")]))
             if not op.is_free:
                 self.on_read(arrays_in(args[kwargs.get("beta") == 0 :]))
 
