@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 from numpy import ndarray
@@ -15,6 +15,7 @@ from numpy import ndarray
 from graphprof.discovery.adapters import integrated_packages, package_of
 from graphprof.discovery.captured import captured
 from graphprof.discovery.kinds import Kind, Kinds
+from graphprof.discovery.members import Member, along, attributes_of, items_of, steps_within, submodule, unmade_clients
 from graphprof.discovery.nodes import Link, Step
 from graphprof.patching.standins import KeptMethods, StandIn, original_of
 from graphprof.tracing.objects import SCALARS, Ref, builtin_base, class_attribute, is_method, ref, state_of
@@ -22,14 +23,7 @@ from graphprof.tracing.torchstate import loaded_torch
 
 _PROBE = 2_000  # Items in a row without a model, after which an attribute counts as data.
 _MAX_NESTING = 32
-_MAX_STEPS = 4  # How far down a child that an adapter names is looked for, so that its replacement is noticed.
 _MAX_HELPERS = 2  # How many objects that are no models may stand between a model and the next.
-
-
-class Member(NamedTuple):
-    label: str
-    step: Step | None
-    value: Any
 
 
 class SubModel(Struct):
@@ -61,6 +55,7 @@ class Contents:
     def __init__(self, model: object, in_module: bool, has_row: Callable[[object], bool]) -> None:
         self.model, self.in_module, self.has_row = model, in_module, has_row
         self.models: list[SubModel] = []
+        self.empty_places: list[Link] = []  # Where the model may put a sub-model later.
         self.modules: list[tuple[str, Ref]] = []  # Those whose weights are the model's own.
         self.parameters: list[tuple[str, Ref]] = []  # Those that are in no module.
         self.methods = 0  # How many bound methods the search has come across.
@@ -104,12 +99,13 @@ class Search:
         self._inside(found, model, kind, _Place())
         if not kind.is_module:
             self._add_captured(found, kind)
+            found.empty_places = unmade_clients(model, kind)
         return found
 
     def follow(self, thing: object, path: str) -> object:
         for label in path.split(".") if path else ():
             kind = self.kinds[type(thing)]
-            members = _items(thing, 0, None) if kind.is_collection else _attributes(thing, kind)
+            members = items_of(thing, 0, None) if kind.is_collection else attributes_of(thing, kind)
             modules = state_of(thing).get("_modules", {}) if kind.is_module else {}
             thing = {**{member.label: member.value for member in members}, **modules}.get(label)
         return thing
@@ -117,12 +113,12 @@ class Search:
     def _inside(self, found: Contents, thing: Any, kind: Kind, place: _Place, helper: bool = False) -> None:
         if kind.is_module:
             found.modules.append((place.path and f"{place.path}.", ref(thing)))
-        if kind.adapter.children:
-            members = self._adapted(found, thing, kind.adapter.children(thing), place)
+        if (children := _children_by_adapter(thing, kind)) is not None:
+            members = self._adapted(found, thing, children, place)
         else:
-            members = _attributes(thing, kind) + (_items(thing, 0, _PROBE) if kind.is_collection else [])
+            members = attributes_of(thing, kind) + (items_of(thing, 0, _PROBE) if kind.is_collection else [])
             for label, child in list(thing._modules.items()) if kind.is_module else ():
-                inner = place.then(label, (_submodule, label))
+                inner = place.then(label, (submodule, label))
                 if (child_kind := self.kinds[type(child)]).entries and found.has_row(child):
                     self._add_model(found, child, inner)
                 elif child_kind.is_module:
@@ -135,12 +131,12 @@ class Search:
                 if value is member and not _is_own_entry(thing, kind, name, member):
                     found.kept.places.append((state_of(thing), name))
 
-    def _adapted(self, found: Contents, thing: Any, children: Iterable[tuple[str, Any]], place: _Place) -> list[Member]:
+    def _adapted(self, found: Contents, thing: Any, children: list[tuple[str, Any]], place: _Place) -> list[Member]:
         """The children that an adapter gave. Those that are to have no row are searched at once."""
-        children, members = list(children), []
-        steps = self._steps_within(thing) if children else {}
+        members = []
+        steps = steps_within(thing, self.kinds) if children else {}
         for label, child in children:
-            step = (_along, steps[id(child)]) if id(child) in steps else None
+            step = (along, steps[id(child)]) if id(child) in steps else None
             if type(function := child.func if type(child) is partial else child) is FunctionType:
                 keywords = child.keywords if child is not function else {}
                 for name, value in {**captured(function), **keywords}.items():
@@ -162,17 +158,6 @@ class Search:
                     other = self.kinds[type(value)]
                     if (_has_parameters(value) if other.is_module else other.is_adapted) and self.is_model(value):
                         self._add_model(found, value, _Place(name, None, is_borrowed=True))
-
-    def _steps_within(self, thing: object) -> dict[int, tuple[Step, ...]]:
-        """How to reach the objects near the top of `thing`, by their ids. Asking an adapter again would be slow."""
-        reached: list[tuple[object, tuple[Step, ...]]] = [(thing, ())]
-        for holder, steps in reached:
-            if len(reached) < _PROBE and len(steps) < _MAX_STEPS:
-                kind = self.kinds[type(holder)]
-                members = _items(holder, 0, _PROBE) if kind.is_collection else []
-                members += _attributes(holder, kind) if kind.may_be_model else []
-                reached += [(value, (*steps, step)) for _, step, value in members if step]
-        return {id(value): steps for value, steps in reversed(reached)}
 
     def _visit(self, found: Contents, thing: Any, place: _Place) -> bool:
         """Gives whether `thing` is a bound method or a tuple with one, which only its container can replace."""
@@ -239,7 +224,7 @@ class Search:
 
     def _collection(self, found: Contents, thing: Any, kind: Kind, place: _Place) -> None:
         position, crowd = 0, builtin_base(thing).__len__(thing) > _PROBE
-        while self._budget > 0 and (items := _items(thing, position, self._budget)):
+        while self._budget > 0 and (items := items_of(thing, position, self._budget)):
             position += len(items)
             for label, step, item in items:
                 before = len(found.models)
@@ -261,6 +246,16 @@ def has_method(thing: object, name: str) -> bool:
     return callable(state_of(thing).get(name)) or is_method(class_attribute(type(thing), name))
 
 
+def _children_by_adapter(thing: object, kind: Kind) -> list[tuple[str, object]] | None:
+    try:
+        return list(kind.adapter.children(thing)) if kind.adapter.children else None
+    except (AttributeError, LookupError) as error:  # Another version of the library may keep them elsewhere.
+        warnings.warn(
+            f"the adapter of {kind.cls.__name__} failed, so its attributes are searched: {error!r}", stacklevel=1
+        )
+        return None
+
+
 def _has_parameters(module: Any) -> bool:
     return any(inner._parameters for inner in module.modules())
 
@@ -269,49 +264,3 @@ def _is_own_entry(thing: object, kind: Kind, label: str, member: object) -> bool
     """Such a method takes a patch where it is, if it is not one already."""
     method = original_of(member)
     return type(method) is MethodType and method.__self__ is thing and label in (*kind.entry_names, "_call_impl")
-
-
-def _attribute(thing: object, name: str) -> object:
-    return object.__getattribute__(thing, "__dict__")[name]
-
-
-def _slot(thing: object, slot: Any) -> object:
-    return slot.__get__(thing)
-
-
-def _submodule(module: object, name: str) -> object:
-    return vars(module)["_modules"][name]
-
-
-def _along(thing: object, steps: Iterable[Step]) -> object:
-    for get, key in steps:
-        thing = get(thing, key)
-    return thing
-
-
-def _attributes(thing: object, kind: Kind) -> list[Member]:
-    return [
-        Member(
-            "" if name == "__pydantic_private__" else name,  # It is a dict of further attributes.
-            (_slot, kind.slots[name]) if name in kind.slots else (_attribute, name),
-            value,
-        )
-        for name, value in kind.attributes(thing)
-    ]
-
-
-def _items(collection: Any, start: int, count: int | None) -> list[Member]:
-    """Through the built-in type's own methods, so that no override runs."""
-    base = builtin_base(collection)
-    get, fields = vars(base).get("__getitem__"), class_attribute(type(collection), "_fields", ())
-    items = dict.items(collection) if base is dict else enumerate(base.__iter__(collection))
-    return [
-        Member(fields[position] if position < len(fields) else _label(key, position), get and (get, key), value)
-        for position, (key, value) in enumerate(list(islice(items, start, count and start + count)), start)
-    ]
-
-
-def _label(key: Hashable, position: int) -> str:
-    if type(key) in (str, int):
-        return str(key)
-    return str(state_of(key).get("_name_", position))  # An enum member's name.

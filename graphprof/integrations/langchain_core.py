@@ -5,6 +5,7 @@ Its callbacks would cost many times what a wrapper does, and would miss embeddin
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any
@@ -75,6 +76,12 @@ def _bound(binding: Any) -> Children:
     yield ("", binding.bound) if has_own_name else step(binding.bound)
 
 
+def _inside_history(wrapper: Any) -> Children:
+    """Only a closure of the last of its own steps keeps the user's chain."""
+    call_chain = wrapper.bound.bound.last.bound.func
+    yield step(inspect.getclosurevars(call_chain).nonlocals["runnable_sync"].bound)
+
+
 def _read_usage(usage: Usage, output: Any) -> None:
     model = usage.model
     while isinstance(model, RunnableBindingBase | DynamicRunnable):
@@ -109,6 +116,7 @@ register_adapter(runnables.RunnableBranch, children=_conditions_and_branches)
 register_adapter(runnables.RunnableWithFallbacks, children=lambda tries: map(step, tries.runnables))
 register_adapter(RunnableEachBase, children=lambda each: [step(each.bound)])
 register_adapter(RunnableBindingBase, children=_bound, read_usage=_read_usage)
+register_adapter("langchain_core.RunnableWithMessageHistory", children=_inside_history)
 register_adapter(DynamicRunnable, children=_alternatives, read_usage=_read_usage)
 for _runs_functions in (runnables.RunnableLambda, runnables.RunnableGenerator, runnables.RunnablePassthrough):
     register_adapter(_runs_functions, children=functions)

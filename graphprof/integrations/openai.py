@@ -19,8 +19,8 @@ from graphprof.tracing.objects import Function
 _URLS = ("/chat/completions", "/responses", "/completions", "/embeddings")  # Other requests are the client's own time.
 
 
-class Endpoint:
-    """The client sends every request through one method. That is made to pass through one of these."""
+class RemoteModel:
+    """What is behind one endpoint. The client sends all requests by one method, which is made to pass through this."""
 
     def send(self, request: Callable[[], object]) -> object:
         return request()
@@ -29,11 +29,11 @@ class Endpoint:
         return await request()
 
 
-_endpoints: WeakKeyDictionary[object, dict[str, Endpoint]] = WeakKeyDictionary()  # Each client's, by URL.
+_endpoints: WeakKeyDictionary[object, dict[str, RemoteModel]] = WeakKeyDictionary()  # Each client's, by URL.
 
 
 def _endpoints_of(client: object) -> list[tuple[str, object]]:
-    by_url = _endpoints.setdefault(client, {url: Endpoint() for url in _URLS})
+    by_url = _endpoints.setdefault(client, {url: RemoteModel() for url in _URLS})
     return [(url[1:].replace("/", "."), endpoint) for url, endpoint in by_url.items()]
 
 
@@ -96,7 +96,7 @@ def _follow_raw(response: Any, follow: Callable[[Any], Any]) -> None:
 register_adapter(
     "openai.BaseClient", entries=["request"], children=_endpoints_of, opaque=True, patch=Shared(_patch).use
 )
-register_adapter(Endpoint, entries=["send", "asend"], opaque=True, read_usage=_read_usage)
+register_adapter(RemoteModel, entries=["send", "asend"], opaque=True, read_usage=_read_usage)
 register_stream(Stream, "_iterator")
 register_stream(AsyncStream, "_iterator")
 register_stream(LegacyAPIResponse, _follow_raw)
