@@ -210,7 +210,7 @@ class Catalog:
                 self.add_stage(node, model, stage, node.prefix + stage)
         self._borrowed += [(node, sub) for sub in contents.models if sub.is_borrowed]
         node.declares = (*node.given, *(self._add_below(node, sub) for sub in contents.models if not sub.is_borrowed))
-        node.links, node.kept = [sub.link for sub in contents.models], ()
+        node.links, node.kept = [*(sub.link for sub in contents.models), *contents.empty_places], ()
         node.held_modules, node.held_parameters = contents.modules, contents.parameters
         node.opaque = adapter.opaque or contents.matrices
         if contents.kept:
