@@ -1,5 +1,6 @@
 """An ONNX Runtime session is a stage, however it was made and however it is run."""
 
+import functools
 import gc
 import sys
 import threading
@@ -70,6 +71,22 @@ def test_a_session_is_a_stage_with_its_time_weights_and_macs(session, clock):
     with graphprof.Profiler(session, clock=clock) as profiler:
         session.run(None, SlowFeed(clock, x=ones(3, 4)))
     assert profiler.report().totals.total_s == 0.25
+
+
+@pytest.mark.parametrize("door", [graphprof.summary, functools.partial(graphprof.profile, repeats=2)])
+def test_sessions_that_are_loaded_late_or_kept_in_no_attribute_are_found_as_they_run(session, door):
+    class Service(torch.nn.Module):
+        def forward(self, x):
+            if "late" not in vars(self):
+                self.late = session_of(GRAPH, w=WEIGHT)
+            feed = {"x": x.numpy()}
+            return torch.from_numpy(session.run(None, feed)[0] + self.late.run(None, feed)[0])
+
+    members = dict(vars(ort.InferenceSession))
+    report = door(Service(), torch.ones(3, 4))
+    assert column(report, "macs") == {"Service": 120, "session": 60, "late": 60}
+    assert (report.totals.params, report.totals.lower_bound) == (40, False)
+    assert dict(vars(ort.InferenceSession)) == members
 
 
 def test_each_call_counts_at_its_own_shapes(session):
