@@ -118,13 +118,12 @@ class PatchedEntries:
 
     def _patch(self, entry: Entry, site: Site, guarded: Collection[int], is_later: bool = False) -> Patch | None:
         tracer, adapter = self._tracer, self._adapter_of(entry.node)
-        wrap_entry = (
-            wrap_pipe if entry.attribute in adapter.pipes else wrap_reading_usage if adapter.read_usage else wrap
-        )
+        holder, attribute = entry.holder(), entry.attribute
+        is_pipe = attribute in self._catalog.searcher.kinds[type(holder)].adapter.pipes or attribute in adapter.pipes
+        wrap_entry = wrap_pipe if is_pipe else wrap_reading_usage if adapter.read_usage else wrap
         wrapping = (
             partial(_noting_wrap, self._later_wrappers, tracer, site) if is_later else partial(wrap_entry, tracer, site)
         )
-        holder, attribute = entry.holder(), entry.attribute
         is_guarded = id(type(holder)) in guarded
         if is_guarded and attribute == "forward" and is_forward_checked(holder):
             attribute = "_call_impl"
