@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from graphprof.core.analysis import Analysis
+if TYPE_CHECKING:  # It imports networkx, which a worker process has no use for.
+    from graphprof.core.analysis import Analysis
 
 WAIT_TRACK = "shared call"  # In a kept run, a wait is a span without children on a track of this name.
 

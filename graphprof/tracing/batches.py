@@ -163,7 +163,7 @@ def partly_metered(name: str) -> Gap:
     text = (
         f"{name} ran batches that held unmetered requests too, whose work is counted: meter all requests or one alone."
     )
-    return Gap("shared batch", name, text, estimates=("compute", "memory"))
+    return Gap("shared_batch", name, text, estimates=("compute", "memory"))
 
 
 def without_waits(

@@ -1,0 +1,222 @@
+"""Following tasks into the workers of `ProcessPoolExecutor` and `multiprocessing.Pool`: the part that runs at home."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing.pool
+import os
+import pickle
+import weakref
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import process
+from contextlib import suppress
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from graphprof.core.recording import Gap, Run, Timing
+from graphprof.discovery.functions import FUNCTION_CALL, name_of
+from graphprof.options import Options
+from graphprof.patching.process import Shared, Undo, patch_everywhere
+from graphprof.remote.collector import Collector, Source
+from graphprof.remote.export import portable
+from graphprof.remote.tasks import Parcel, Task, Traced
+from graphprof.tracing.batches import Worker, running
+from graphprof.tracing.objects import Function
+from graphprof.tracing.span import ROOT, Span, Track
+from graphprof.tracing.tracer import next_id
+
+_MOST_SOURCES = 1_000
+
+
+class _Caller(NamedTuple):
+    collector: PoolCollector
+    span: Span
+    track: Track  # For the pool, its size, and when the task was queued.
+
+
+class PoolCollector(Collector):
+    def __init__(self, options: Options, *, on_class: bool = False) -> None:
+        super().__init__(options, on_class=on_class)
+        self.options, self.pid = portable(options), os.getpid()
+        self._sources: dict[int, tuple[bytes, Source]] = {}  # By process, with the last description from there.
+        self._overhead_ns: Counter[int] = Counter()  # What the workers spent on recording, by the job's path.
+        self._undo.callback(_patches.use())
+        _collectors.append(self)
+        self._undo.callback(_collectors.remove, self)
+
+    def caller(self, pool: object, workers: int) -> _Caller | None:
+        """None outside any call, and while `profile` times the model without wrappers."""
+        span = self.tracer.current.get()
+        if isinstance(span, Worker):
+            span = next(iter(batch.waiters()), span.outer) if (batch := span.current_batch()) else span.outer
+        if (caller := running(span)) is None or any(root in self._unpatched for root in self.catalog.roots):
+            return None
+        return _Caller(self, caller, Track("", -1, 0, id(pool), workers, self.tracer.host()))
+
+    def deliver(self, caller: _Caller, holder: Any, parcel: Parcel) -> None:
+        now_ns, (_, parent, queue) = self.tracer.host(), caller
+        source, export = self._source(holder, parcel), parcel.export
+        # What a worker's own threads call outside any task is no work for this caller.
+        roots = {run: [call for call in job.calls if call.flags & ROOT] for run, job in export.jobs.items()}
+        jobs = [job for run, job in export.jobs.items() if not any(source.paths[c.path].node for c in roots[run])]
+        if parent.run.listener:
+            for job in jobs:
+                self.count(source, job, parent.route, list(parent.lineage())[-1])
+            return
+        # The answer has just come, so the task has just ended. It cannot have begun before it was queued.
+        shift = max(now_ns - export.now_ns, queue.queued_ns - parcel.began_ns)
+        track = Track(source.name, -1, next_id(), queue.pool, queue.workers, queue.queued_ns)
+        spans = [span for job in jobs for _, span in self.spans_of(source, job, parent, shift, track)]
+        if tops := [span for span in spans if span.parent is parent]:
+            work_ns = sum(span.end - span.start for span in tops)
+            self._overhead_ns[tops[0].route.path] += (export.now_ns - parcel.began_ns - work_ns) // max(
+                queue.workers, 1
+            )
+        self.log(spans)
+
+    def _source(self, holder: Any, parcel: Parcel) -> Source:
+        if parcel.is_lasting and (known := self._sources.get(parcel.pid)) and known[0] == parcel.description:
+            return known[1]
+        function = vars(holder)[FUNCTION_CALL]
+        names = SimpleNamespace(**{**getattr(function, "__globals__", {}), **vars(holder)})
+        source = Source(f"process {parcel.pid}", self.remote.add(name_of(function), "job"))
+        self.describe(source, pickle.loads(parcel.description), functools.partial(self._node_at, names))
+        if len(self._sources) >= _MOST_SOURCES:
+            self._sources = {}
+        self._sources[parcel.pid] = parcel.description, source
+        return source
+
+    def _node_at(self, names: object, path: str) -> int | None:
+        """A worker's model is a copy of the one that the same name leads to here."""
+        model = self.catalog.searcher.follow(names, path)
+        return None if model is None else self.catalog.index_of(model)
+
+    def note_missing(self, caller: _Caller, holder: Any, cause: str) -> None:
+        text = f"{name_of(vars(holder)[FUNCTION_CALL])} ran in another process and could not be recorded ({cause})."
+        name = self.catalog.nodes[caller.span.route.node].name
+        self.gaps.add(Gap("other_process", name, text, ("parameters", "compute", "memory")))
+
+    def timed(self, *, with_timeline: bool = True) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
+        timings, timeline = super().timed(with_timeline=with_timeline)
+        added = [(path, ns) for path, ns in list(self._overhead_ns.items()) if path in timings]
+        costly = {path: replace(timings[path], overhead_ns=timings[path].overhead_ns + ns) for path, ns in added}
+        return {**timings, **costly}, timeline
+
+    def reset(self) -> None:
+        super().reset()
+        self._sources, self._overhead_ns = {}, Counter()
+
+
+_collectors: list[PoolCollector] = []
+_sent: dict[int, tuple[list[_Caller], Any, weakref.finalize[Any, Any]]] = {}  # By token, until the outcome comes.
+
+
+def _close_inherited(tracers: Collection[int]) -> None:
+    """A forked worker has a copy of its caller's profiler, which nobody would detach."""
+    for collector in _collectors[:]:
+        if collector.tracer.id in tracers and collector.pid != os.getpid():
+            collector.close()
+
+
+def _deliver(token: int, parcel: Parcel | str, value: object) -> object:
+    if (sent := _sent.pop(token, None)) is None:
+        return value
+    callers, holder, forget = sent
+    forget.detach()
+    for caller in [caller for caller in callers if caller.collector.tracer.active]:
+        try:
+            if isinstance(parcel, str):
+                caller.collector.note_missing(caller, holder, parcel)
+            else:
+                caller.collector.deliver(caller, holder, parcel)
+        except Exception as error:  # It would break the pool.
+            caller.collector.note_missing(caller, holder, repr(error))
+    return value
+
+
+def _callers(pool: Any) -> list[_Caller]:
+    workers = getattr(pool, "_max_workers", None) or pool._processes
+    in_process = isinstance(pool, multiprocessing.pool.ThreadPool)
+    return [] if in_process else [caller for each in _collectors[:] if (caller := each.caller(pool, workers))]
+
+
+def _traced(task: Task, callers: list[_Caller], result: object) -> Any:
+    """The callers are kept until the outcome comes, or until `result`, which the pool keeps for it, is gone."""
+    with suppress(Exception):  # What is wrong with a task is for the pool to say.
+        token, tracers = next_id(), tuple(caller.collector.tracer.id for caller in callers)
+        _sent[token] = callers, task.holder(), weakref.finalize(result, _sent.pop, token, None)
+        options, is_metered = callers[0].collector.options, any(caller.span.run.listener for caller in callers)
+        prepare, deliver = functools.partial(_close_inherited, tracers), functools.partial(_deliver, token)
+        return Traced(task.function, tracers, options, is_metered, prepare, deliver)
+    return task.function
+
+
+class _Anchor:
+    """It lives as long as the future or result that it is given to."""
+
+
+def _submit(original: Function) -> Function:
+    @functools.wraps(original)
+    def submit(pool: object, /, *args: Any, **kwargs: Any) -> object:
+        if not (args and (callers := _callers(pool))):
+            return original(pool, *args, **kwargs)
+        traced = _traced(Task(args[0], args[1:], kwargs), callers, anchor := _Anchor())
+        token = _submitting.set([caller.collector.tracer.id for caller in callers])
+        try:
+            future = original(pool, traced, *args[1:], **kwargs)
+        finally:
+            _submitting.reset(token)
+        _anchors[future] = anchor
+        return future
+
+    return submit
+
+
+def _apply_async(original: Function) -> Function:
+    @functools.wraps(original)
+    def apply_async(pool: object, func: object, args: Any = (), kwds: Any = {}, *more: Any, **named: Any) -> object:  # noqa: B006
+        if not (type(args) in (tuple, list) and (callers := _callers(pool))):
+            return original(pool, func, args, kwds, *more, **named)
+        result = original(
+            pool, _traced(Task(func, args, kwds), callers, anchor := _Anchor()), args, kwds, *more, **named
+        )
+        _anchors[result] = anchor
+        return result
+
+    return apply_async
+
+
+def _task_generation(original: Function) -> Function:
+    """Every kind of map makes its tasks with this, and the pool's own thread then draws them."""
+
+    def traced(tasks: Iterable[Any], callers: list[_Caller], result: object) -> Iterator[object]:
+        for job, index, *task in tasks:
+            yield job, index, _traced(Task(*task), callers, result), *task[1:]
+
+    @functools.wraps(original)
+    def _guarded_task_generation(pool: Any, job: int, *args: object) -> object:
+        tasks, result = original(pool, job, *args), pool._cache.get(job)
+        return traced(tasks, callers, result) if result is not None and (callers := _callers(pool)) else tasks
+
+    return _guarded_task_generation
+
+
+_submitting: ContextVar[Collection[int]] = ContextVar("graphprof_submitting", default=())
+with suppress(AttributeError):  # Windows does not fork. An executor does so in `submit`, also for workers left idle.
+    os.register_at_fork(after_in_child=lambda: _close_inherited(_submitting.get()))
+_anchors: weakref.WeakKeyDictionary[object, _Anchor] = weakref.WeakKeyDictionary()
+
+
+def _apply() -> list[Undo]:
+    return [
+        patch_everywhere(process.ProcessPoolExecutor, "submit", _submit),
+        patch_everywhere(multiprocessing.pool.Pool, "apply_async", _apply_async),
+        patch_everywhere(multiprocessing.pool.Pool, "_guarded_task_generation", _task_generation),
+    ]
+
+
+_patches = Shared(_apply)
