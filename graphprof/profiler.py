@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal, overload
 
-from graphprof.attachment import Attachment
 from graphprof.options import checked_options
 from graphprof.patching.sections import Section
+from graphprof.remote import attach
 from graphprof.report import Report
 
 
 class Profiler:
     """Records every call of a model and of the models inside it, from now until `detach()`.
 
-    model: any object with an entry method such as `predict` or `forward`, or a mapping of names to several.
+    model: any object with an entry method such as `predict` or `forward`, or a mapping of names to several, or the
+        handle of a running Ray Serve application.
     name: the root's name, instead of its `configuration_key` or class name.
     dependencies: names and models that discovery cannot see, such as globals.
     stages: methods that get rows of their own, such as "retrieve" or "reranker.preprocess".
@@ -62,7 +63,7 @@ class Profiler:
             device=device,
             clock=clock,
         )
-        self._attachment = attachment = Attachment.of(model, options)
+        self._attachment = attachment = attach(model, options)
         # Nobody can read a profiler that has been dropped, so it must not go on slowing the model down.
         self._close_if_dropped = weakref.finalize(self, attachment.close)
         self._close_if_dropped.atexit = False
