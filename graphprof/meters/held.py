@@ -15,6 +15,7 @@ from graphprof.meters.memory import PLAIN, parts_of
 from graphprof.tracing.shapes import shape_text
 
 BUFFER, FROZEN, TRAINABLE = "buffer", "frozen", "trainable"
+_STRIDED = torch.strided
 
 
 class Held(Struct, eq=False, gc=False):
@@ -59,6 +60,8 @@ def tensor_bytes(tensor: Tensor) -> int:
 def hold(name: str, tensor: Tensor, kind: str = "", *, is_hidden: bool = False) -> Held:
     """Without a `kind`, it is a parameter."""
     kind = kind or (TRAINABLE if tensor.requires_grad else FROZEN)
+    if type(tensor) in PLAIN and tensor.layout is _STRIDED and not (tensor.is_quantized or tensor.is_nested):
+        return Held(name, tensor, kind, tensor.shape, tensor.dtype, tensor.nbytes, (), is_hidden)
     shape = (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
     held = Held(name, tensor, kind, shape, tensor.dtype, tensor_bytes(tensor), (), is_hidden)
     if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
@@ -70,12 +73,9 @@ def hold(name: str, tensor: Tensor, kind: str = "", *, is_hidden: bool = False) 
 
 
 def _storage(tensor: Tensor) -> Hashable:
-    try:
-        if tensor.layout is torch.strided and tensor.numel() and not tensor.is_nested:
-            return tensor.untyped_storage()._cdata  # Unlike the data's address, this tells meta tensors apart.
-    except RuntimeError:
-        pass
-    return ("tensor", id(tensor))
+    """Unlike the address of the data, this tells meta tensors apart."""
+    has_one = torch._C._has_storage(tensor) and tensor.numel() and not tensor.is_nested
+    return torch._C._storage_address(tensor) if has_one else ("tensor", id(tensor))  # type: ignore[attr-defined]
 
 
 def _pieces(holders: list[Held]) -> Iterator[tuple[list[Held], float]]:
@@ -131,7 +131,9 @@ def distinct(everything: Sequence[Held]) -> list[Weight]:
     owned: dict[Held, list[Weight]] = {}
     for holders in by_storage.values():
         if len(holders) == 1:
-            owned[holders[0]] = [_weight(holders)]
+            held = holders[0]
+            sizes = shape_text(held.dtype, held.shape), prod(held.shape), held.bytes, held.pruned
+            owned[held] = [Weight((held.name,), (held.node,), held.kind, *sizes, held.used, held.idle)]
             continue
         is_one_tensor = all(held.tensor is holders[0].tensor for held in holders)
         for sharing, share in [(holders, 1)] if is_one_tensor else _pieces(holders):

@@ -24,12 +24,14 @@ _PER_TOKEN = re.compile(
     |(num_|n_)?experts_per_tok(en)?""",
     re.VERBOSE,
 )
+_PER_TOKEN_IN_CONFIG = re.compile(rf"(?!(top_?)?k$)({_PER_TOKEN.pattern})", re.VERBOSE)  # `top_k` is for sampling.
 _COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts?|num_router_classes")
 _UNKNOWN = Doubt(
     "mixture",
     "is a mixture of experts whose active parameters are unknown; "
     "if each token goes to a fixed number of equal experts, state it as the block's `top_k`.",
 )
+_NEVER_STACKED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 CHOOSING_OPS = frozenset(("topk", "argmax", "max"))
 
 
@@ -56,15 +58,14 @@ class Choices:
         return {k for node in nodes for k in self._seen.get((node, count), ())}
 
 
-@lru_cache(maxsize=4096)
-def _hints(name: str) -> bool:
-    return bool(_EXPERTS.match(name) or _ROUTER.match(name) or _MIXTURE.search(name))
+@lru_cache(maxsize=1024)
+def _hints(*names: str) -> bool:
+    return any(_EXPERTS.match(name) or _ROUTER.match(name) or _MIXTURE.search(name) for name in names)
 
 
 def may_be_block(module: Any) -> bool:
     """A quick test that nearly all ordinary modules fail."""
-    names = [type(module).__name__, *module._modules.keys(), *module._parameters.keys()]
-    return any(map(_hints, names))
+    return _hints(type(module).__name__, *module._modules.keys(), *module._parameters.keys())
 
 
 def _children(module: Any) -> list[tuple[str, Any]]:
@@ -104,42 +105,52 @@ class Mixtures:
         return [held for module in modules for held in self._held.get(id(module), ()) if held.kind != BUFFER]
 
     def _mark(self, block: Any) -> bool:
+        """Gives whether `idle` is now right, as it is if the block proves to be no mixture."""
         routers = [inner for router in _routers(block) for inner in router.modules()]
         # What has a router of its own is a block, whatever it is called.
         pools = [child for name, child in _children(block) if _is_experts(name, child) and not _routers(child)]
         is_plain = bool(pools) or (bool(_MIXTURE.search(type(block).__name__)) and not self._only_wraps(block))
-        counts = _stated([block, *pools, *routers], _COUNT)
-        inside = [inner for pool in pools for inner in pool.modules()]
-        self._settled.update(map(id, [block, *inside]))
-        if not pools:  # Unnamed experts are what the block has as many of as its router has outputs.
-            counts = counts or {held.shape[0] for held in self._weights(routers)[-1:] if held.shape}
-            others = [child for name, child in _children(block) if child not in routers and "shared" not in name]
-            tables = [child for child in others if getattr(child, "num_embeddings", None) in counts]
-            pools = [child for child in others if _is_list(child) and len(child) in counts] + tables
-        lists = [_list_in(pool) for pool in pools]
-        stacked = self._stacked(
-            block, [pool for pool, found in zip(pools, lists, strict=True) if found is None], counts
-        )
-        members = [list(found._modules.values()) for found in lists if found is not None]
-        if not (members or stacked):
+        self._settled.update(map(id, [block, *(inner for pool in pools for inner in pool.modules())]))
+        stated = _stated([block, *pools, *routers], _COUNT)
+        widths = {length for held in self._weights(routers) for length in held.shape}
+        lists, stacked = self._experts(block, pools, stated or widths)
+        if not (lists or stacked):
             return not is_plain
-        lengths = {*map(len, members), *(held.shape[0] for held in stacked if len(held.shape) > 2)} or counts
+        lengths = {*map(len, lists), *(held.shape[0] for held in stacked if len(held.shape) > 2)} or stated
         count = max(lengths, default=0)
         k = self._per_token(block, routers, count)
-        if count == 1 or (k is None and not is_plain):
-            return True
+        if k is None:
+            return not is_plain
         # A router with more outputs than there are experts here sends some tokens to none, or to another rank.
-        is_nested = any(_is_experts(*child) for listed in members for m in listed if m for child in _children(m))
-        if k is None or len(lengths) > 1 or max(counts, default=0) > count or is_nested:
-            return False
-        experts = [[self._weights(member.modules()) if member is not None else [] for member in m] for m in members]
-        if k < count and any(len({sum(held.elements for held in own) for own in listed}) > 1 for listed in experts):
+        is_partial = max(stated) > count if stated else widths and count not in widths
+        is_nested = any(_is_experts(*child) for listed in lists for expert in listed for child in _children(expert))
+        weights = [[self._weights(expert.modules()) for expert in listed] for listed in lists]
+        is_uneven = k < count and any(len({sum(h.elements for h in own) for own in listed}) > 1 for listed in weights)
+        if len(lengths) > 1 or is_partial or is_nested or is_uneven:
             return False
         for held in stacked:
             held.idle = held.elements * (count - k) // count
-        for listed in experts:
+        for listed in weights:
             _spread(listed, k)
         return True
+
+    def _experts(self, block: Any, pools: list[Any], counts: set[int]) -> tuple[list[list[Any]], list[Held]]:
+        """The lists of experts and the stacked weights. Unnamed ones are known by there being one of `counts`."""
+        if not pools:
+            others = [child for name, child in _children(block) if not ("shared" in name or _ROUTER.match(name))]
+            pools = [child for child in others if _length(child) in counts]
+        lists = [found for pool in pools if (found := _list_in(pool)) is not None]
+        unlisted = [inner for pool in pools if _list_in(pool) is None for inner in pool.modules()]
+        weights = self._weights(module for module in unlisted if not isinstance(module, _NEVER_STACKED))
+        own = [held for held in self._weights([block]) if not _is_router_weight(held)]
+        if any(len(held.shape) > 2 and held.shape[0] in counts for held in own):
+            weights += own
+        matrices = [held for held in weights if len(held.shape) > 1]
+        if leading := {held.shape[0] for held in matrices if len(held.shape) > 2}:
+            stacked = [held for held in matrices if held.shape[0] in leading]
+        else:  # The experts' matrices may be laid end to end.
+            stacked = [held for held in matrices if any(count and held.shape[0] % count == 0 for count in counts)]
+        return [[expert for _, expert in _children(listed)] for listed in lists], stacked
 
     def _only_wraps(self, module: Any) -> bool:
         """Whether it is named after blocks inside it, rather than choosing between them."""
@@ -148,31 +159,21 @@ class Mixtures:
             return False
         return not _routers(module) and any(may_be_block(child) for child in module.modules() if child is not module)
 
-    def _stacked(self, block: Any, pools: list[Any], counts: set[int]) -> list[Held]:
-        pooled = self._weights(inner for pool in pools for inner in pool.modules() if not isinstance(inner, _LAYERS))
-        own = [held for held in self._weights([block]) if not _is_router_weight(held)]
-        own = own if any(len(held.shape) > 2 and held.shape[0] in counts for held in own) else []
-        matrices = [held for held in pooled + own if len(held.shape) > 1]
-        if leading := {held.shape[0] for held in matrices if len(held.shape) > 2}:
-            return [held for held in matrices if held.shape[0] in leading]
-        # The experts' matrices may also be laid end to end.
-        return [held for held in matrices if any(count and held.shape[0] % count == 0 for count in counts)]
-
     def _per_token(self, block: Any, routers: list[Any], count: int) -> int | None:
         owners = [block, *routers]
         configs = [vars(owner).get(name) for owner in owners for name in ("config", "cfg", "args")]
-        # A config's `top_k` is for sampling.
-        in_config = re.compile(rf"(?!(top_?)?k$)({_PER_TOKEN.pattern})", re.VERBOSE)
         in_name = {int(k) for router in routers for k in re.findall(r"Top(\d+)", type(router).__name__)}
         seen = self._choices.among({self._nodes.get(id(owner), -1) for owner in owners}, count)
-        for found in (_stated(owners, _PER_TOKEN), in_name, _stated(configs, in_config), seen):
+        for found in (_stated(owners, _PER_TOKEN), in_name, _stated(configs, _PER_TOKEN_IN_CONFIG), seen):
             if found:
                 k = found.pop()
                 return k if not found and k is not None and 0 < k <= count else None
         return None
 
 
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)  # Their weights are not stacks, whatever their shapes.
+def _length(module: Any) -> int | None:
+    """An embedding can hold one expert in each row."""
+    return len(module) if _is_list(module) else vars(module).get("num_embeddings")
 
 
 def _is_router_weight(held: Held) -> bool:

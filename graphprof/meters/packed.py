@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -16,6 +17,7 @@ from graphprof.tracing.shapes import arrays_in
 _WEIGHT = re.compile(r"(?!.*(scale|zero|mask|max|min|idx|shape))(.*weight.*|w_q|embedding_quantized)", re.IGNORECASE)
 _SCALES = re.compile(r"scale|zero|qbias|tables|g_idx|shape")
 _SIZES = [("out_features", "in_features"), ("outfeatures", "infeatures"), ("num_embeddings", "embedding_dim")]
+_FLOATS = {torch.float32, torch.float16, torch.bfloat16, torch.float64}
 _ONE_VALUE_EACH = re.compile(r"torch\.(q?int8|quint|float8)")
 _UNKNOWN_PACKING = Doubt(
     "packed",
@@ -56,10 +58,14 @@ def in_script_objects(module: Any) -> Iterator[Held]:
 
 def is_ordinary(held: Held) -> bool:
     """Whether it is sure to be just what it seems."""
-    tensor = held.tensor
-    if held.kind == BUFFER and not (_WEIGHT.fullmatch(held.name) or held.name.startswith("_frozen_param")):
-        return True
-    return type(tensor) is torch.nn.Parameter and tensor.is_floating_point() and tensor.element_size() > 1
+    if held.kind == BUFFER:
+        return not _names_a_weight(held.name)
+    return type(held.tensor) is torch.nn.Parameter and held.dtype in _FLOATS
+
+
+@lru_cache(maxsize=1024)
+def _names_a_weight(name: str) -> bool:
+    return name.startswith("_frozen_param") or bool(_WEIGHT.fullmatch(name))
 
 
 def hides_weights(module: Any) -> bool:
@@ -122,6 +128,8 @@ def _read_matrix(state: dict[str, Any], matrix: Held, held: list[Held]) -> Itera
     stored, element_size = matrix.tensor.numel(), matrix.tensor.element_size()
     if stated and any(weight.kind != BUFFER and weight.elements >= prod(stated) for weight in held if weight != matrix):
         return  # It is a copy of a parameter, kept for speed.
+    if not (stated or _WEIGHT.fullmatch(matrix.name) or any(_SCALES.search(weight.name) for weight in held)):
+        return  # Such as a table of indices.
     if matrix.tensor.is_floating_point() and element_size > 1:
         if not (stated and stored == prod(stated)):
             return  # Such as a fixed filter.

@@ -41,6 +41,10 @@ def weight_ids(nodes: Sequence[Found]) -> set[int]:
     return {*map(id, tensors), *map(id, chain.from_iterable(map(parts_of, wrappers)))} - {id(None)}
 
 
+def _is_quantized_or_scripted(cls: type) -> bool:
+    return cls.__module__.startswith(("torch.ao.", "torch.jit."))
+
+
 class _Census:
     def __init__(self, nodes: Sequence[Found]) -> None:
         self.held: list[Held] = []
@@ -53,7 +57,7 @@ class _Census:
         self._sharded: dict[int, dict[str, Held]] = {}
         self._leftovers: set[int] = set()
         self._ties: dict[int, Tensor] = {}
-        self._manages_shards: dict[type, bool] = {}
+        self._is_special: dict[type, bool] = {}  # Whether it may have weights that it does not register.
 
     def add(self, node: int, prefix: str, found: Iterable[Held | Doubt]) -> list[Held]:
         added = []
@@ -72,25 +76,28 @@ class _Census:
         self.gaps.add(Gap(doubt.kind, name, text, doubt.lower_bounds, doubt.estimates))
 
     def add_module(self, node: int, prefix: str, module: Any) -> None:
+        key, cls = id(module), type(module)
+        self._node_of.setdefault(key, node)
+        if may_be_block(module):
+            self._blocks.append((module, prefix))
+        if cls not in self._is_special:
+            self._is_special[cls] = sharded.manages_shards(cls) or _is_quantized_or_scripted(cls)
+        has_tensors = module._parameters or module._buffers or key in self._sharded
+        if not (has_tensors or self._is_special[cls] or "_hf_hook" in module.__dict__):
+            return
         found: list[Held | Doubt] = []
         try:
-            found += self._read(module)
+            found += self._read(module, self._is_special[cls])
         except Exception as error:  # These are other libraries' private parts, and the program must go on.
             text = f"has weights that could not be read ({type(error).__name__}); count them on the plain model."
             found.append(Doubt("packed", text, ("parameters",)))
-        self._holdings.setdefault(id(module), self.add(node, prefix, found))
-        self._node_of.setdefault(id(module), node)
-        if may_be_block(module):
-            self._blocks.append((module, prefix))
+        self._holdings.setdefault(key, self.add(node, prefix, found))
 
-    def _read(self, module: Any) -> Iterator[Held | Doubt]:
-        cls = type(module)
-        if cls not in self._manages_shards:
-            self._manages_shards[cls] = sharded.manages_shards(cls)
-        for layer, shard in sharded.taken_over(module) if self._manages_shards[cls] else ():
+    def _read(self, module: Any, is_special: bool) -> Iterator[Held | Doubt]:
+        for layer, shard in sharded.taken_over(module) if is_special and sharded.manages_shards(type(module)) else ():
             self._sharded.setdefault(id(layer), {})[shard.name] = shard
         shards = self._sharded.get(id(module), {})
-        held = {name: replace(shard) for name, shard in shards.items()}
+        held = {name: replace(shard) for name, shard in shards.items()} if shards else {}
         for kind, named in (("", module._parameters.items()), (BUFFER, module._buffers.items())):
             for name, tensor in named:
                 if tensor is None or name in shards or name == "_flat_param":
@@ -113,7 +120,7 @@ class _Census:
         if not all(map(packed.is_ordinary, held.values())) or packed.hides_weights(module):
             self._leftovers.update(map(id, packed.replaced_by_pt2e(module)))
             yield from packed.read(module, list(held.values()))
-        if cls.__module__.startswith(("torch.ao.", "torch.jit.")):
+        if is_special and _is_quantized_or_scripted(type(module)):
             yield from packed.in_script_objects(module)
             yield from frozen.read(module) if frozen.is_frozen(module) else ()
 
@@ -146,8 +153,8 @@ def census(
     usage: dict[int, bool],
     ran: Collection[int],
     earlier: Iterable[Weight],
-    choices: Choices | None = None,
-    gaps: set[Gap] | None = None,
+    choices: Choices,
+    gaps: set[Gap],
 ) -> tuple[Weight, ...]:
     """The weights below `starts`, and the `strays` that nodes used without holding them. Adds to `gaps`.
 
@@ -164,9 +171,8 @@ def census(
     taken.add_strays(strays)
     if ran:
         taken.note_use(usage, {id(tensor) for _, tensor in strays}, ran)
-    taken.note_idle(choices or Choices())
-    if gaps is not None:
-        gaps |= taken.gaps
+    taken.note_idle(choices)
+    gaps |= taken.gaps
     deleted = {index for index in order if nodes[index].vacant or nodes[index].has_died()}
     return (*distinct(taken.held), *(weight for weight in earlier if weight.nodes[0] in deleted))
 
