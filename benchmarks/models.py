@@ -112,32 +112,3 @@ def summary():
             "best peer over graphprof",
         ],
     )
-
-
-@torch.no_grad()
-def on_gpu():
-    if not torch.cuda.is_available():
-        print("No CUDA device.")
-        return
-    rows = []
-    for name, make in MODELS.items():
-        model, x = (part.cuda() for part in make())
-
-        def run(model=model, x=x):
-            for _ in range(50):
-                model(x)
-            torch.cuda.synchronize()
-
-        def ours(model=model, run=run):
-            with graphprof.Profiler(model) as profiler:
-                run()
-            profiler.summary()
-
-        def theirs(run=run):
-            with torch.profiler.profile() as profiler:
-                run()
-            profiler.key_averages()
-
-        base, extras = added({"plain": run, "graphprof": ours, "torch.profiler": theirs}, 5)
-        rows.append((name, f"{base * 20:.2f}", *(f"{extra / base:.0%}" for extra in extras.values())))
-    show(rows, [torch.cuda.get_device_name(), "plain ms", "graphprof", "torch.profiler"])

@@ -8,6 +8,7 @@ import warnings
 
 import accuracy
 import calls
+import gpu
 import latency
 import models
 import scale
@@ -24,7 +25,7 @@ PARTS = {
     "summary": models.summary,
     "stopwatch": latency.against_a_stopwatch,
     "latency": latency.against_torchmeter,
-    "gpu": models.on_gpu,
+    "gpu": gpu.check_all,
     "scale": scale.operations,
     "commands": scale.commands,
     "accuracy": accuracy.accuracy,
