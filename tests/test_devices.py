@@ -5,13 +5,14 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import FakeClock, column, flushing_every, run_in_fake_time
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulated import LAUNCH_S, SimulatedGpu
+from simulated import EVENT_S, LAUNCH_S, SimulatedGpu
 
 import graphprof
 from graphprof.meters.allocator import AllocatorPeak
@@ -116,6 +117,26 @@ def test_a_stage_that_launches_nothing_has_host_time_even_behind_a_kernel(clock,
     assert [[name for *_, name in row] for row in trace_rows(report)][1] == ["tok"]
 
 
+@pytest.mark.parametrize("flush_every", [None, 5])
+def test_threads_on_one_stream_keep_their_own_latencies(clock, gpu, flush_every):
+    model, waited = service(gpu), []
+
+    def client():
+        for _ in range(4):
+            start = clock()
+            model.predict()
+            waited.append((clock() - start) / 1e9)
+
+    with flushing_every(flush_every), graphprof.Profiler(model, clock=clock) as profiler:
+        gpu.in_threads(*((2 * MS * at, client) for at in range(4)))
+    report = profiler.report()
+    assert sorted(latencies(report)) == near(sorted(waited))
+    tok, net = report.graph.nodes["tok"], report.graph.nodes["net"]
+    assert (tok["mean_s"], tok["std_s"]) == near((5 * MS, 0))
+    assert net["total_s"] == near(sum(waited) - 16 * 5 * MS, 2 * MS)
+    assert gap_kinds(report) == {"shared_stream"}
+
+
 def test_a_burst_comes_out_in_order(clock, gpu):
     model = chain(net=Kernel(gpu, 40 * MS), fetch=Step(gpu.synchronize))
     with graphprof.Profiler(model, clock=clock) as profiler:
@@ -155,6 +176,22 @@ def test_tasks_on_one_stream_keep_their_own_latencies(clock, gpu):
     assert latencies(profiler.report()) == near([0.04, 0.005, 0.08])
 
 
+def test_a_stream_and_an_awaited_call_are_timed_by_their_results(clock, gpu):
+    class Decoder:
+        def stream(self):
+            for _ in range(3):
+                yield gpu.launch(10 * MS)
+
+        async def predict(self):
+            return gpu.launch(20 * MS)
+
+    model = Decoder()
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        gpu.in_threads((0, lambda: (list(model.stream()), run_in_fake_time(clock, model.predict()))))
+    assert latencies(profiler.report()) == near([0.03, 0.02])
+    assert not profiler.report().totals.gaps
+
+
 def test_work_that_a_run_hands_to_a_pool_is_its_own(clock, gpu):
     net = Step(lambda: gpu.launch(40 * MS) is None)
     with ThreadPoolExecutor(1) as pool:
@@ -163,6 +200,15 @@ def test_work_that_a_run_hands_to_a_pool_is_its_own(clock, gpu):
             model.predict()
     assert column(profiler.report(), "net_s") == near({"Step": 0, "net": 0.04})
     assert not profiler.report().totals.gaps
+
+
+@pytest.mark.parametrize(("other_at", "gaps"), [(0, set()), (3 * MS, {"unclaimed_device_work"})])
+def test_a_host_only_request_does_not_get_an_unwatched_threads_kernel(clock, gpu, other_at, gaps):
+    model = chain(cache=Step(lambda: gpu.sleep(5 * MS)))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        gpu.in_threads((other_at, lambda: gpu.launch(0.2)), (MS, model.predict))
+    assert column(profiler.report(), "total_s") == near({"Step": 0.005, "cache": 0.005})
+    assert gap_kinds(profiler.report()) == gaps
 
 
 @pytest.mark.parametrize(("waits", "expected"), [(True, 0.245), (False, 0.04)])
@@ -234,6 +280,28 @@ def test_long_traffic_reuses_its_events_and_stays_sharp(clock, gpu, in_one_run):
 
 def decoder(gpu, seconds=2e-6):
     return torch.nn.Sequential(*(torch.nn.Sequential(*(Kernel(gpu, seconds) for _ in range(10))) for _ in range(5)))
+
+
+@pytest.mark.parametrize(("seconds", "delay"), [(2e-6, 50 * EVENT_S), (10 * MS, 0)])
+def test_a_layer_costs_one_event_and_the_report_knows_if_that_delayed_the_run(clock, gpu, seconds, delay):
+    model = decoder(gpu, seconds)
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model(None)
+    assert gpu.events_recorded == 50 + 2  # The first boundary has one, and so has the anchor.
+    overhead_ns = sum(path.timing.overhead_ns for path in profiler.report()._recording.paths)
+    assert overhead_ns / 1e9 == near(delay, 3 * EVENT_S)
+
+
+@every_kind
+@pytest.mark.parametrize("seconds", [2e-6, MS])
+def test_profile_takes_its_latency_from_runs_without_events(clock, gpu, seconds):
+    model, start = decoder(gpu, seconds), clock()
+    model(None)
+    gpu.synchronize()
+    stopwatch = (clock() - start) / 1e9
+    report = graphprof.profile(model, 0, clock=clock, repeats=3)
+    assert report.totals.total_s / report.totals.calls == pytest.approx(stopwatch, rel=1e-6)
+    assert report.graph.nodes["2"]["total_s"] == pytest.approx(report.totals.total_s / 5, rel=0.03)
 
 
 def test_a_model_is_followed_to_its_device_and_over_several(clock, monkeypatch):
@@ -320,6 +388,39 @@ def test_no_event_is_queued_during_graph_capture(clock, gpu):
     assert column(profiler.report(), "calls") == {"Step": 1, "inner": 1, "capture": 1}
 
 
+def test_the_compiler_does_not_trace_the_clock(clock, gpu):
+    class Breaks(torch.nn.Linear):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    class Loop(torch.nn.Sequential):
+        def forward(self, x):
+            for layer in self:  # A break in a loop sends the whole function back to Python.
+                x = layer(x)
+            return x
+
+    model = Loop(Breaks(2, 2), Breaks(2, 2))
+    with graphprof.Profiler(model, clock=clock):
+        torch.compile(model, backend="eager")(torch.ones(2))
+    assert gpu.events_recorded
+    traced = [code.co_filename for ref in torch._dynamo.convert_frame.input_codes.seen if (code := ref())]
+    assert __file__ in traced
+    assert not [name for name in traced if Path(name).parent.name == "tracing"]
+
+
+@pytest.mark.parametrize("runs_after", [0, 2])
+def test_events_that_fail_raise_nothing_and_leave_a_gap(clock, gpu, runs_after):
+    model = Kernel(gpu, 1)
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model()
+        gpu.error = "device-side assert triggered"
+        for _ in range(runs_after):
+            model()
+    assert profiler.report().totals.calls == 1 + runs_after
+    assert "device-side assert" in profiler.report().totals.gaps[0].text
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("device", [None, "cuda"])
@@ -341,6 +442,12 @@ def test_a_forked_child_neither_uses_nor_frees_an_event(clock, gpu, device):
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
+
+
+@every_kind
+def test_a_summary_leaves_the_devices_random_state_as_it_was(gpu):
+    graphprof.summary(Step(lambda: gpu.random_states.__setitem__(0, 7)))
+    assert gpu.random_states == [0]
 
 
 class Memory:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import chain
+from functools import cache
 
 import torch
 
@@ -30,13 +30,11 @@ def input_device(root: object, nodes: list[Found]) -> torch.device | None:
 def device_waiter(nodes: list[Found]) -> Callable[[], None]:
     """Gives a function that waits until the devices have done their work."""
     accelerator = Accelerator.of(torch)
-    if accelerator is None or not accelerator.module.is_available():
-        return lambda: None
-    found = [accelerator.index_of(device) for device in set(map(device_of, nodes)) if device is not None]
+    devices = cache(lambda: set(filter(None, map(device_of, nodes))))
 
     def wait() -> None:
-        if accelerator.may_be_in_use():
-            for index in set(chain(found, accelerator.in_use())) - {None}:
+        if accelerator and accelerator.may_be_in_use():
+            for index in set(map(accelerator.index_of, devices())) - {None} or accelerator.in_use():
                 accelerator.torch.accelerator.synchronize(index)
 
     return wait

@@ -14,6 +14,7 @@ from typing import Any
 from graphprof.patching.compilers import never_compile
 from graphprof.patching.disguise import disguise
 from graphprof.patching.streams import LAZY, Stream, async_generator_of, continued, drive, failure
+from graphprof.tracing.devices import DEVICE_CLOCKS
 from graphprof.tracing.log import FLUSH_INSIDE_RUN
 from graphprof.tracing.objects import Function, Ref
 from graphprof.tracing.paths import Site
@@ -35,7 +36,7 @@ def keep_from_compiler() -> None:
     for code in _plain.__code__.co_consts:
         if inspect.iscode(code):
             never_compile(code, nor_its_callees=False)
-    for function in (Tracer.start, Tracer.after_end, Tracer.finish, continued, failure):
+    for function in (Tracer.start, Tracer.after_end, Tracer.finish, continued, failure, *DEVICE_CLOCKS):
         never_compile(function.__code__, nor_its_callees=True)
 
 

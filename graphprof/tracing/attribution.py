@@ -175,7 +175,8 @@ class Attribution:
         self._last_user = {stream: last for stream, last in self._last_user.items() if last[1] > known_ns}
         self._thread_done_ns = {thread: ns for thread, ns in self._thread_done_ns.items() if ns > known_ns}
         if self._host_timed_runs:
-            self._host_timed_runs &= {span.run.id for span in spans}
+            oldest = min((span.run.id for span in spans), default=0)
+            self._host_timed_runs = {run for run in self._host_timed_runs if run >= oldest}
 
 
 def _times(began: int, returned: int, flags: int, marks: Mapping[int, Mark]) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -98,7 +98,8 @@ class DeviceClock:
             return self.host
         if (now := self.host()) >= self._next_look_ns:
             self._next_look_ns = now + _LOOK_AGAIN_NS
-            self._use(self._choose_devices(accelerator))
+            with suppress(RuntimeError):  # Another thread may be changing the model.
+                self._use(self._choose_devices(accelerator))
         if not self._devices:
             return self.host
         self._only_thread = is_all_traffic or threading.active_count() == 1
@@ -206,3 +207,6 @@ class DeviceClock:
             for span in set().union(*flushed).difference(keep):
                 self._marks.pop(span.start, None)
                 self._marks.pop(span.end, None)
+
+
+DEVICE_CLOCKS = DeviceClock._read, DeviceClock._read_after_waiting  # All that a wrapper may call as its clock.

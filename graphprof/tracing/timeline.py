@@ -34,22 +34,20 @@ def _timeline(held: HeldRun, epoch_ns: int) -> recording.Run:
         below.setdefault(above, []).append(row)
 
     own_tracks = dict(zip(np.flatnonzero(flagged(records, NEW_TRACK)).tolist(), held.tracks, strict=True))
-    numbers: dict[Track, int] = {}
     rows = by_start[flagged(records, ROOT)[by_start]].tolist()
     positions = [NO_PARENT] * len(rows)
-    tracks: list[int] = []
+    tracks: list[Track] = []
     host_only = flagged(records, HOST_ONLY).tolist()
     for position, row in enumerate(rows):  # Breadth first: the list grows meanwhile.
         track, above = own_tracks.get(row), positions[position]
         if track is None and host_only[row] and not host_only[rows[above]]:  # It overlaps its siblings' device work.
-            track = list(numbers)[tracks[above]]
-            track = replace(track, name=f"{track.name} (host)", pool=0, workers=0)
-        tracks.append(tracks[above] if track is None else numbers.setdefault(track, len(numbers)))
+            track = replace(tracks[above], name=f"{tracks[above].name} (host)", pool=0, workers=0)
+        tracks.append(track or tracks[above])
         if row in below:
             rows += below[row]
             positions += [position] * len(below[row])
 
-    order = np.array(rows)
+    order, numbers = np.array(rows), {track: number for number, track in enumerate(dict.fromkeys(tracks))}
     origin, pools = int(starts[order].min()), {0: 0}
     return recording.Run(
         started_ns=max(origin + epoch_ns, 0),
@@ -68,6 +66,6 @@ def _timeline(held: HeldRun, epoch_ns: int) -> recording.Run:
         start_ns=tuple((starts - origin)[order].tolist()),
         end_ns=tuple((starts + folded.total_ns - origin)[order].tolist()),
         net_ns=tuple(folded.net_ns[order].tolist()),
-        track=tuple(tracks),
+        track=tuple(map(numbers.__getitem__, tracks)),
         failed=tuple(flagged(records, FAILED)[order].tolist()),
     )
