@@ -76,7 +76,7 @@ class DeviceTimer:
 
     def __init__(self, accelerator: Accelerator, index: int, host: Clock) -> None:
         self._torch, self._kind, self._index, self._host = accelerator.torch, accelerator.kind, index, host
-        self._current_stream = self._torch.accelerator.current_stream
+        self._current_stream, self.is_capturing = self._torch.accelerator.current_stream, accelerator.is_capturing
         self.events: list[Any] = []  # All that it has made.
         self._free: list[Any] = []
         self._unread: deque[Stamp] = deque()
@@ -116,29 +116,31 @@ class DeviceTimer:
 
     def read(self, wait: bool) -> None:
         """Give a time to each stamp that the device has reached, or with `wait` to all."""
-        for _ in range(len(self._unread)):
-            if not self._unread or not self._has_passed(stamp := self._unread[0], wait):
+        unread = self._unread
+        for _ in range(len(unread)):
+            if not unread:  # A signal handler has read them.
                 return
-            anchor, event, stamp.event = stamp.anchor, stamp.event, None
-            self._unread.popleft()
+            stamp = unread[0]
+            anchor, event = stamp.anchor, stamp.event
+            if anchor is not (before := self._anchor_being_read):
+                if not self._has_passed(anchor.event, wait):
+                    return
+                self._anchor_being_read = anchor
+                self._free += [before.event] if before else []
+            if not (event.query() or self._has_passed(event, wait)):
+                return
+            unread.popleft().event = None
             try:
                 stamp.done_ns = anchor.host_ns + round(anchor.event.elapsed_time(event) * 1e6)
             except RuntimeError as error:
                 if "not recorded after" not in str(error):  # MPS may note two close events out of order.
                     raise
             self._free.append(event)
-            if anchor is not (before := self._anchor_being_read):
-                self._anchor_being_read = anchor
-                self._free += [before.event] if before else []
 
-    def _has_passed(self, stamp: Stamp, wait: bool) -> bool:
-        for event in (stamp.event,) if stamp.anchor is self._anchor_being_read else (stamp.anchor.event, stamp.event):
-            if not event.query():
-                if not wait:
-                    return False
-                if self._kind != "mps":  # There `elapsed_time` waits, and would hang after `synchronize`.
-                    event.synchronize()
-        return True
+    def _has_passed(self, event: Any, wait: bool) -> bool:
+        if wait and self._kind != "mps":  # There `elapsed_time` waits, and would hang after `synchronize`.
+            event.synchronize()
+        return wait or event.query()
 
 
 def _keep_events_forever() -> None:

@@ -11,16 +11,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
+import numpy as np
 from msgspec import Struct
 
 from graphprof.core.recording import Gap
 from graphprof.tracing.accelerator import Stamp
-from graphprof.tracing.records import HOST_ONLY, Records
+from graphprof.tracing.records import HOST_ONLY, Ints, Records, flagged, is_among
 from graphprof.tracing.span import FLUSH, NEW_TRACK, OPEN, ROOT, UNTIMED, Span
 
 NO_RESULT, HOST_RESULT = -2, -1  # Any other result is on the device with that index.
 _NOISE_NS = 20_000  # An event takes some microseconds to pass even an idle stream.
+_NOT_YET = 1 << 62
 _HIDDEN_NS = 10**6  # With this much work queued, the device does not wait for what the host spends on an event.
 
 SHARED_STREAM = Gap(
@@ -52,6 +55,9 @@ class Mark(Struct, gc=False):
     earliest_ns: int = 0  # At the start of a root: when the thread's last run ended.
 
 
+_NO_MARK = Mark((), NO_RESULT, 0, False)
+
+
 class _Lane(Struct, gc=False):
     """The calls of one run on one thread or task."""
 
@@ -75,6 +81,7 @@ class Attribution:
         self._lanes: defaultdict[_LaneKey, _Lane] = defaultdict(_Lane)
         self._users: defaultdict[object, set[_LaneKey]] = defaultdict(set)  # By stream.
         self._last_user: dict[object, tuple[int, int]] = {}  # By stream: a thread, and when its work is done.
+        self._alone: tuple[_LaneKey, object] | None = None  # The last lane and stream, if no other lane used that.
         self._thread_done_ns: dict[int, int] = {}
         self._host_timed_runs: set[int] = set()
         self.reset()
@@ -92,50 +99,58 @@ class Attribution:
 
         A span whose end the device has not reached is still open.
         """
-        starts, ends, flags = (records[field].tolist() for field in ("start", "end", "flags"))
-        timed = [row for row, own in enumerate(flags) if not own & UNTIMED and starts[row] != ends[row]]
-        boundaries = [(starts[row], False, row) for row in timed] + [(ends[row], True, row) for row in timed]
-        latest_ns = 0
-        for reading, is_end, row in sorted(boundaries):
-            if (mark := marks.get(reading)) is None:
-                continue
-            if mark.time_ns == OPEN:
-                if reading >= until_ns or any(stamp.event is not None for stamp in mark.stamps):
+        rows = np.flatnonzero(~flagged(records, UNTIMED) & (records["start"] != records["end"]))
+        count, timed = len(rows), [spans[row] for row in rows.tolist()]
+        readings = np.concatenate((records["start"][rows], records["end"][rows]))  # All the starts, then the ends.
+        found = list(map(marks.get, readings.tolist()))
+        order = np.argsort(readings, kind="stable")
+        for at, reading in zip(order.tolist(), readings[order].tolist(), strict=True):
+            mark = found[at]
+            if mark is not None and mark.time_ns == OPEN:
+                if reading >= until_ns or not self._pass(reading, mark, timed[at % count], at >= count):
                     until_ns = min(until_ns, reading)
                     break
-                self._pass(reading, mark, spans[row], is_end)
-            latest_ns = max(latest_ns, mark.time_ns)
 
-        for row in timed:
-            if spans[row].run.id not in self._host_timed_runs:
-                starts[row], ends[row], flags[row] = _times(starts[row], ends[row], flags[row], marks)
-        records["start"], records["end"], records["flags"] = starts, ends, flags
-        self._forget_all_but({_lane_key(spans[row]) for row in timed if ends[row] == OPEN}, spans, until_ns)
+        latest_ns = _retime(records, rows, readings, found, self._host_timed_runs)
+        unfinished = np.flatnonzero(records["end"][rows] == OPEN).tolist()
+        self._forget_all_but({_lane_key(timed[at]) for at in unfinished}, records, until_ns)
         return max(until_ns, latest_ns)
 
-    def _pass(self, reading: int, mark: Mark, span: Span, is_end: bool) -> None:
-        key = _lane_key(span)
-        lane, thread = self._lanes[key], key[1]
-        if span.flags & NEW_TRACK and not is_end:
-            self._begin_lane(lane, mark, span)
-        time_ns = before_ns = max(reading, lane.done_ns)
+    def _pass(self, reading: int, mark: Mark, span: Span, is_end: bool) -> bool:
+        """Give a mark its time. False if the device has not reached it."""
         for stamp in mark.stamps:
-            users = self._users[stamp.stream]
-            users.add(key)
-            last_thread, last_done_ns = self._last_user.get(stamp.stream, (thread, 0))
-            is_shared = len(users) > 1 or (last_thread != thread and last_done_ns > reading + _NOISE_NS)
-            if not is_shared or mark.result == stamp.device:
-                time_ns = max(time_ns, stamp.done_ns)
+            if stamp.event is not None:
+                return False
+        lane, is_outermost = self._lanes[key := _lane_key(span)], span.flags & NEW_TRACK
+        if is_outermost and not is_end:
+            self._begin_lane(lane, mark, span)
+        time_ns = before_ns = reading if reading > lane.done_ns else lane.done_ns
+        for stamp in mark.stamps:
+            is_shared = self._alone != (key, stamp.stream) and self._joins_others(key, stamp.stream, reading)
+            if stamp.done_ns > time_ns and (not is_shared or mark.result == stamp.device):
+                time_ns = stamp.done_ns
             if is_shared and stamp.done_ns > before_ns + _NOISE_NS:
                 self.gaps.add(SHARED_STREAM)
-        lane.has_device_results |= mark.result >= 0
-        if is_end or not span.flags & ROOT:
-            lane.launches += mark.result >= 0 or time_ns > before_ns + _NOISE_NS
+        if mark.result >= 0:
+            lane.has_device_results = True
+        if (mark.result >= 0 or time_ns > before_ns + _NOISE_NS) and (is_end or not span.flags & ROOT):
+            lane.launches += 1
         lane.done_ns, mark.launches, mark.time_ns = time_ns, lane.launches, time_ns
         self._timed_marks += 1
-        self._exposed_cost_ns += mark.cost_ns if time_ns < reading + _HIDDEN_NS else 0
-        if span.flags & NEW_TRACK and is_end:
+        if time_ns < reading + _HIDDEN_NS:
+            self._exposed_cost_ns += mark.cost_ns
+        if is_outermost and is_end:
             self._end_lane(lane, reading, mark, span)
+        return True
+
+    def _joins_others(self, key: _LaneKey, stream: object, reading: int) -> bool:
+        """Note that a lane uses a stream. Gives whether any other has work there, or may launch some."""
+        users, thread = self._users[stream], key[1]
+        users.add(key)
+        last_thread, last_done_ns = self._last_user.get(stream, (thread, 0))
+        is_shared = len(users) > 1 or (last_thread != thread and last_done_ns > reading + _NOISE_NS)
+        self._alone = None if is_shared else (key, stream)
+        return is_shared
 
     def _begin_lane(self, lane: _Lane, mark: Mark, span: Span) -> None:
         if span.flags & ROOT:
@@ -166,30 +181,40 @@ class Attribution:
             self._last_user[stamp.stream] = span.track.thread, lane.done_ns
 
     def _leave_streams(self, key: _LaneKey) -> None:
+        self._alone = None
         for users in self._users.values():
             users.discard(key)
 
-    def _forget_all_but(self, lanes: set[_LaneKey], spans: Sequence[Span], known_ns: int) -> None:
+    def _forget_all_but(self, lanes: set[_LaneKey], records: Records, known_ns: int) -> None:
+        self._alone = None
         self._lanes = defaultdict(_Lane, {key: self._lanes[key] for key in lanes})
         self._users = defaultdict(set, {at: users & lanes for at, users in self._users.items() if users & lanes})
         self._last_user = {stream: last for stream, last in self._last_user.items() if last[1] > known_ns}
         self._thread_done_ns = {thread: ns for thread, ns in self._thread_done_ns.items() if ns > known_ns}
         if self._host_timed_runs:
-            oldest = min((span.run.id for span in spans), default=0)
+            oldest = min(records["run"].tolist(), default=0)
             self._host_timed_runs = {run for run in self._host_timed_runs if run >= oldest}
 
 
-def _times(began: int, returned: int, flags: int, marks: Mapping[int, Mark]) -> tuple[int, int, int]:
-    """A span's start, end and flags, from its two readings."""
-    first, last = marks.get(began), marks.get(returned)
-    start, end = first.time_ns if first else began, last.time_ns if last else returned
-    if start == OPEN:
-        return 1 << 62, OPEN, flags
-    if end == OPEN or first is None or last is None or flags & FLUSH:
-        return start, end, flags
-    if first.launches == last.launches and end > returned + _NOISE_NS:
-        # It launched nothing, and it left the device busy, so it did not wait for that either.
-        return began, returned, flags | HOST_ONLY
-    if flags & ROOT:  # Work that was queued before it is not its own, but it is as long as its caller waited.
-        start = max(min(start, end - (returned - began)), min(first.earliest_ns, start))
-    return start, end, flags
+def _retime(records: Records, rows: Ints, readings: Ints, found: Sequence[Mark | None], host_runs: set[int]) -> int:
+    """Give some rows the times of their marks, and a call that ran on the host alone its flag. Gives the latest."""
+    count = len(rows)
+    has_mark = np.array([mark is not None for mark in found], bool)
+    times, launches, earliest = (
+        np.array(list(map(attrgetter(field), [mark or _NO_MARK for mark in found])), np.int64)
+        for field in ("time_ns", "launches", "earliest_ns")
+    )
+    has_mark &= ~np.tile(is_among(records["run"][rows], host_runs), 2)
+    latest_ns = int(times[has_mark].max(initial=0))
+    times = np.where(has_mark, times, readings)
+    (began, returned), (start, end), flags = np.split(readings, 2), np.split(times, 2), records["flags"][rows]
+    has_both = has_mark[:count] & has_mark[count:] & (end != OPEN) & (flags & FLUSH == 0)
+    # One that launched nothing and left the device busy did not wait for that either.
+    host_only = has_both & (launches[:count] == launches[count:]) & (end > returned + _NOISE_NS)
+    # Work that was queued before a request is not its own, but a request is as long as its caller waited.
+    waited_from = np.minimum(np.maximum(end - (returned - began), earliest[:count]), start)
+    start = np.where(has_both & (flags & ROOT != 0), waited_from, start)
+    records["start"][rows] = np.where(host_only, began, np.where(start == OPEN, _NOT_YET, start))
+    records["end"][rows] = np.where(host_only, returned, np.where(start == OPEN, OPEN, end))
+    records["flags"][rows] = flags | host_only * HOST_ONLY
+    return latest_ns

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
+from threading import get_ident
 from typing import Any
 
 from graphprof.core.recording import Gap
@@ -21,7 +22,7 @@ from graphprof.tracing.shapes import members
 from graphprof.tracing.span import Clock, Span
 from graphprof.tracing.torchstate import loaded_torch
 
-_LAUNCH_NS = 3_000  # No kernel is launched from Python in less, so readings that are closer share their events.
+_LAUNCH_NS = 4_000  # No kernel is launched from Python in less, so readings that are closer share their events.
 _LOOK_AGAIN_NS = 10**6  # Moving a model takes longer.
 _ITEMS_SEARCHED, _DEPTH_SEARCHED = 8, 3
 
@@ -53,6 +54,7 @@ class DeviceClock:
         if device is not None and str(device) != "cpu":
             self._accelerator, self._named_index = _checked(device)
         self._knows_torch = self._is_named
+        self._places: dict[Any, int] = {}  # By `torch.device`.
         self._synchronizes = self._only_thread = False
         self.clear()
 
@@ -134,39 +136,44 @@ class DeviceClock:
         """The device that holds a result, or the first of its parts that any does."""
         assert self._accelerator
         if issubclass(type(value), self._accelerator.torch.Tensor):
-            index = self._accelerator.index_of(value.device)
-            return HOST_RESULT if index is None else index
+            if (place := self._places.get(device := value.device)) is None:
+                index = self._accelerator.index_of(device)
+                place = self._places[device] = HOST_RESULT if index is None else index
+            return place
         if depth < _DEPTH_SEARCHED and type(value) not in SCALARS:
             for item in islice(members(value) or (), _ITEMS_SEARCHED):
-                if (index := self._place_of(item, depth + 1)) != HOST_RESULT:
-                    return index
+                if (place := self._place_of(item, depth + 1)) != HOST_RESULT:
+                    return place
         return HOST_RESULT
 
     def _read(self, result: object = None) -> int:
-        """The host's time, made distinct so that it can stand for its mark."""
-        began = self.host()
+        """The host's time, made distinct so that it can stand for its mark. Every layer's call pays for it twice."""
+        began = now = self.host()
         try:
             place = NO_RESULT if result is None else self._place_of(result)
         except Exception:  # The user's containers may do anything.
             place = HOST_RESULT
         with self._lock:
-            try:
-                if place >= 0 and place not in self._devices and self._devices and not self._is_named:
-                    self._follow(place)
-                if began - self._last >= _LAUNCH_NS or self._last_thread != threading.get_ident():
-                    timers = () if self.is_capturing() else self._devices.values()
-                    self._last_stamps = [timer.stamp(began) for timer in timers]
-                    self._last_thread = threading.get_ident()
-            except RuntimeError as error:
-                self._fail(error)
-            now = self.host()
-            reading = self._last = max(now, self._last + 1)
+            if place >= 0 and place not in self._devices:
+                self._follow(place)
+            if began - self._last >= _LAUNCH_NS or self._last_thread != get_ident():
+                self._last_thread = get_ident()
+                self._last_stamps = stamps = []
+                try:
+                    for timer in self._devices.values():
+                        if not timer.is_capturing():
+                            stamps.append(timer.stamp(began))
+                except RuntimeError as error:
+                    self._fail(error)
+                now = self.host()
+            reading = self._last = now if now > self._last else self._last + 1
             if self._devices:
                 self._marks[reading] = Mark(self._last_stamps, place, now - began, self._only_thread)
             return reading
 
     def _follow(self, index: int) -> None:
-        if self._accelerator and index in self._accelerator.in_use():  # A fake tensor's device may not be.
+        # A fake tensor's device may not be in use.
+        if self._devices and not self._is_named and self._accelerator and index in self._accelerator.in_use():
             self._had_results.add(index)
             self._use([*self._devices, index])
 
