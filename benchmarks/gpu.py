@@ -173,6 +173,7 @@ class Rows(torch.utils.data.Dataset):
 def fork():
     if not hasattr(os, "fork"):
         return
+    gc.collect()  # Or the workers would free the earlier checks' tensors.
     model = mlp(64)
     loader = torch.utils.data.DataLoader(Rows(), num_workers=2, multiprocessing_context="fork", timeout=60)
     with graphprof.Profiler(model) as profiler:

@@ -18,7 +18,6 @@ from graphprof.tracing.accelerator import Accelerator
 from graphprof.tracing.torchstate import loaded_torch
 
 if TYPE_CHECKING:
-    from torch import Tensor
     from torch import device as Device
 
 _SETTING_NAMES = """in_features out_features in_channels out_channels kernel_size stride padding dilation groups
@@ -36,19 +35,6 @@ def _execution_device(module: Any) -> Device | None:
         if (device := getattr(part, "execution_device", None)) is not None:
             return loaded_torch().device(device)
     return None
-
-
-def _first_weight(found: Found) -> Tensor | None:
-    for _, module in found.modules():
-        for weight in (*module._parameters.values(), *module._buffers.values()):
-            if weight is not None:
-                return weight
-    return next((parameter for _, parameter in found.parameters()), None) if found.held_parameters else None
-
-
-def first_weights(nodes: Sequence[Found]) -> list[Tensor]:
-    """One weight from each node that has any."""
-    return [weight for weight in map(_first_weight, nodes) if weight is not None]
 
 
 def device_of(found: Found) -> Device | None:

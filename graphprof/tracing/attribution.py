@@ -105,11 +105,11 @@ class Attribution:
         found = list(map(marks.get, readings.tolist()))
         order = np.argsort(readings, kind="stable")
         for at, reading in zip(order.tolist(), readings[order].tolist(), strict=True):
-            mark = found[at]
-            if mark is not None and mark.time_ns == OPEN:
-                if reading >= until_ns or not self._pass(reading, mark, timed[at % count], at >= count):
-                    until_ns = min(until_ns, reading)
-                    break
+            if (mark := found[at]) is None or mark.time_ns != OPEN:
+                continue
+            if reading >= until_ns or not self._pass(reading, mark, timed[at % count], at >= count):
+                until_ns = min(until_ns, reading)
+                break
 
         latest_ns = _retime(records, rows, readings, found, self._host_timed_runs)
         unfinished = np.flatnonzero(records["end"][rows] == OPEN).tolist()
