@@ -12,6 +12,7 @@ from concurrent.futures import TimeoutError as FutureTimeoutError
 from contextlib import ExitStack
 from typing import Any
 
+from ray.exceptions import RayTaskError
 from ray.serve import handle
 from ray.serve._private import default_impl
 
@@ -39,7 +40,7 @@ class Request:
 
     def end(self, error: object = None) -> None:
         hop = self.hop
-        if isinstance(error, TimeoutError | FutureTimeoutError) and type(error).__module__ != "ray.exceptions":
+        if isinstance(error, TimeoutError | FutureTimeoutError) and not isinstance(error, RayTaskError):
             return  # The caller has stopped waiting, but the request goes on.
         if isinstance(error, BaseException) and not isinstance(error, _ENDS):
             hop.flags |= FAILED
