@@ -15,8 +15,9 @@ from graphprof.core.errors import check_choice
 from graphprof.core.files import FilePath, read_file
 from graphprof.core.focus import focus
 from graphprof.core.merge import merge as merge_recordings
-from graphprof.core.metrics import METRICS, read_all
+from graphprof.core.metrics import METRICS, marks_of, read_all
 from graphprof.core.recording import Recording
+from graphprof.core.runs import with_runs_counted
 from graphprof.core.totals import Results, Totals
 from graphprof.core.whatif import what_if
 from graphprof.render import formats, sheets, traces
@@ -42,6 +43,7 @@ class Report:
     _results: Results
 
     def __init__(self, recording: Recording) -> None:
+        recording = with_runs_counted(recording)
         self.__dict__.update(_recording=recording, _results=Results(recording))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -70,8 +72,11 @@ class Report:
         analysis, recording = self._results.analysis, self._recording
         names = self.nodes
         cycles = [(names[source], names[target]) for source, target in analysis.dag.cycles]
-        graph: nx.DiGraph[str] = nx.DiGraph(cycles=cycles, roots=[names[root] for root in recording.roots])
-        graph.add_nodes_from((name, read_all(analysis.share(node))) for node, name in enumerate(names))
+        roots = [names[root] for root in recording.roots]
+        graph: nx.DiGraph[str] = nx.DiGraph(cycles=cycles, roots=roots, made_up_input=recording.made_up_input)
+        for node, name in enumerate(names):
+            values = read_all(share := analysis.share(node))
+            graph.add_node(name, **values, **{f"{id}_bound": mark for id, mark in marks_of(share, values).items()})
         for source, target in sorted(analysis.dag.edges, key=lambda edge: edge[0]):
             share = analysis.share(target, analysis.call_edges.get((source, target), []))
             graph.add_edge(names[source], names[target], **{id: METRICS[id].read(share) for id in ("calls", "total_s")})

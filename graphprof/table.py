@@ -55,11 +55,17 @@ class Table:
         return formats.named(tablefmt, ["table"], "tablefmt").render(self._grid, **options)
 
     def to_dict(self) -> dict[str, list[Cell]]:
-        """Raw values by column id, with the full names under "name". Total rows are left out."""
+        """Raw values by column id, with the full names under "name". Total rows are left out.
+
+        Where some `macs` are not exact, `macs_bound` has "lower", "upper" or "estimate" for them. So for any column.
+        """
         return sheets.columns_of(self._grid)
 
     def to_pandas(self) -> Any:
-        return import_extra("pandas", "pandas").DataFrame(self.to_dict())
+        """`to_dict` as a DataFrame, with the footer's lines in `attrs["notes"]`."""
+        frame = import_extra("pandas", "pandas").DataFrame(self.to_dict())
+        frame.attrs["notes"] = list(self._grid.footer)
+        return frame
 
     def save(self, path: FilePath, **options: object) -> None:
         """Write .csv, .xlsx, .md, .html, .tex or .txt, by the extension. Options are those of `render`."""

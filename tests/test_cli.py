@@ -58,7 +58,10 @@ def run(tmp_path):
 
 def test_summary_and_profile_of_factories(run, tmp_path):
     done = run("summary", "models:make", "--input-shape", "5,4", "--columns", "macs", "-f", "csv")
-    assert (done.stdout.split(), done.stderr) == (["name,macs", "Sequential,40", "0,40"], "loading\n")
+    assert (done.stdout.split(), done.stderr) == (
+        ["name,macs,made_up_input", "Sequential,40,True", "0,40,True"],
+        "loading\n",
+    )
     assert (
         run("profile", "models:make", "--input-from", "models:batch", "--repeats", "4", "-o", "out.json").stdout == ""
     )

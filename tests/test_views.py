@@ -39,6 +39,7 @@ def check_default_table(name, report):
     assert len(table["name"]) <= 48
     assert (sum(table["net_macs"]), sum(table["net_params"])) == (report.totals.macs, report.totals.params)
     assert str(report).isascii()
+    assert (report.totals.gaps, report.totals.lower_bound) == ((), False)
     if os.environ.get("GRAPHPROF_UPDATE_GOLDEN"):
         (GOLDEN / f"{name}.txt").write_text(f"{report}\n")
     assert f"{report}\n" == (GOLDEN / f"{name}.txt").read_text()
@@ -66,6 +67,7 @@ def test_the_retrieve_rerank_generate_example(compile_latex):
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         pipeline.predict(example.QUESTION)
     totals = profiler.report().totals
+    assert totals.gaps == ()
     assert (totals.params, 2 * totals.macs, totals.unknown_ops) == (122_387_969, counter.get_total_flops(), {})
 
     stages = {"Rag", "embedder", "reranker", "tokenizer", "generator"}

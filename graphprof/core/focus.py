@@ -12,9 +12,12 @@ from graphprof.core.recording import NO_PARENT, Path, Recording, Run
 
 
 def focus(analysis: Analysis, root: int) -> Recording:
-    """Keep the calls of `root` and all below them. Per-run figures stay per run of the whole pipeline."""
+    """Keep the calls of `root` and all below them. Per-run figures stay per run of the whole pipeline.
+
+    Calls that were in no run are dropped, unless the node had no others.
+    """
     recording = analysis.recording
-    tops = analysis.outermost.intersection(analysis.paths_of[root])
+    tops = analysis.outermost.intersection(analysis.counted(analysis.paths_of[root]))
     critical = critical_from(analysis, tops)
     called = {root, *(analysis.node_of[index] for index in critical)}
     held = [
@@ -33,7 +36,7 @@ def focus(analysis: Analysis, root: int) -> Recording:
         timing = replace(path.timing, critical_ns=critical_ns, overhead_ns=0 if is_top else path.timing.overhead_ns)
         metering = replace(renumber_ops(path.metering, moved), under=old_roots[index] if is_top else "")
         parent = NO_PARENT if is_top else placed[path.parent]
-        placed[index] = tree.add(Path(parent, moved[path.node], path.shapes, timing, metering))
+        placed[index] = tree.add(Path(parent, moved[path.node], path.shapes, timing, metering, path.tokens))
         divisors[placed[index]] = analysis.run_unit // analysis.scale[index] if index in tops else 0
     paths = [replace(p, metering=replace(p.metering, runs=divisors[at])) for at, p in enumerate(tree.paths())]
 
@@ -42,8 +45,13 @@ def focus(analysis: Analysis, root: int) -> Recording:
         if kept := [(name, moved[at]) for name, at in zip(weight.names, weight.nodes, strict=True) if at in moved]:
             names, nodes = zip(*kept, strict=True)
             weights.append(replace(weight, names=names, nodes=nodes))
+    if tops and tops <= analysis.apart:  # They are the runs now.
+        runs, metered_runs = (sum(calls[top] for top in tops) for calls in (analysis.calls, analysis.metered_calls))
+        recording = replace(recording, runs=runs, metered_runs=metered_runs)
+    dropped = {node.name for old, node in enumerate(recording.nodes) if old not in moved}
     return replace(
         recording,
+        gaps=tuple(gap for gap in recording.gaps if gap.node not in dropped),
         nodes=tuple(replace(recording.nodes[old], declares=tuple(moved[c] for c in held[old])) for old in moved),
         roots=(0,),
         paths=tuple(paths),
@@ -59,7 +67,7 @@ def focus(analysis: Analysis, root: int) -> Recording:
 def _old_roots(analysis: Analysis) -> list[str]:
     """For each path, the root whose runs it is counted by. A lone root needs no name."""
     recording, names = analysis.recording, list[str]()
-    several = len({*recording.roots, *(analysis.node_of[index] for index in analysis.root_paths)}) > 1
+    several = len({*recording.roots, *(analysis.node_of[index] for index in analysis.top_paths)}) > 1
     for path in recording.paths:
         if path.parent != NO_PARENT:
             names.append(names[path.parent])

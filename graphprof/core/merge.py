@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from graphprof.core.durations import pool
-from graphprof.core.recording import NO_PARENT, Metering, Node, OpCount, Path, Recording, Timing, Values, Weight
+from graphprof.core.recording import NO_PARENT, Metering, Node, OpCount, Path, Recording, Timing, Tokens, Values, Weight
 
 _KEPT_SPANS = 500_000
 
@@ -42,10 +42,10 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
     filled = [metering for metering in meterings if metering.calls or metering.ops]
     if len(filled) < 2:
         return filled[0] if filled else Metering()
-    ops: dict[tuple[str, str, bool], OpCount] = {}
+    ops: dict[tuple[str, str, bool, bool], OpCount] = {}
     for metering in filled:
         for op in metering.ops:
-            key = op.name, op.output_shape, op.known
+            key = op.name, op.output_shape, op.known, op.outside
             if seen := ops.get(key):
                 op = replace(
                     seen,
@@ -90,6 +90,7 @@ class PathTree:
                 parts[0],
                 timing=add_timings([part.timing for part in parts]),
                 metering=add_meterings([part.metering for part in parts]),
+                tokens=Tokens(*map(sum, zip(*(astuple(part.tokens) for part in parts), strict=True))),
             )
             if len(parts) > 1
             else parts[0]
@@ -154,6 +155,7 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         optimizer_bytes=_largest(recording.optimizer_bytes for recording in recordings),
         allocator_peak_bytes=_largest(recording.allocator_peak_bytes for recording in recordings),
         configuration=tuple((key, " / ".join(sorted(values))) for key, values in settings.items()),
+        other_workers=any(recording.other_workers for recording in recordings),
         gaps=tuple(sorted({gap for recording in recordings for gap in recording.gaps})),
     )
 
@@ -171,6 +173,7 @@ def _merge_node(kept: Node, other: Node, declares: tuple[int, ...]) -> Node:
         declares=kept.declares + tuple(child for child in declares if child not in known),
         device=kept.device if kept.device == other.device else "various",
         replaced=kept.replaced or other.replaced,
+        method=" / ".join(sorted({*kept.method.split(" / "), *other.method.split(" / ")} - {""})),
     )
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from graphprof.core.analysis import Share, Value
+from graphprof.core.marks import Mark, mark_of_ratio, mark_of_sum
+from graphprof.core.recording import Figures
 
 Adds = Literal[
     "sum",  # Each amount is in one row, so any rows add up.
@@ -28,6 +30,7 @@ class Metric(NamedTuple):
     over_runs: bool = False  # It grows with the number of runs, so reports compare by its mean for one.
     spread_of: str | None = None  # The metric whose spread it is.
     first_only: bool = False  # It is a list, of which a table shows the first.
+    net: bool = False  # It leaves out what is below the row.
 
     def read(self, share: Share) -> Value:
         """The value, or None where it was not measured."""
@@ -35,7 +38,39 @@ class Metric(NamedTuple):
             return share.fixed[self.id]
         if share.mixed and self.adds == "never":
             return None
-        return self.formula(share) if getattr(share, _NEEDS[self.group]) else None
+        if not getattr(share, _NEEDS[self.group]) or (self.unit == "%" and not self._has_percentage(share)):
+            return None
+        value = self.formula(share)
+        return None if value == 0 and self._own_mark(share) else value  # "At least 0" says nothing.
+
+    def _has_percentage(self, share: Share) -> bool:
+        return share.in_runs or self.group == "parameters"
+
+    def mark(self, share: Share) -> Mark:
+        """How the value stands to the truth, if the report has missed something that it rests on."""
+        if not share.analysis.marks:
+            return ""
+        own = self._own_mark(share)
+        if self.unit == "%":
+            is_all = not self.net and self.formula(share) == 100 and share.top == share.analysis.root_paths
+            return "" if is_all else self.percent_mark(own, share.analysis.whole)
+        if self.unit == "FLOP/s":
+            return mark_of_ratio(own, _mark(share, "time"))
+        if self.spread_of:
+            return own and "estimate"
+        return mark_of_ratio("", own) if self.unit == "/s" else own
+
+    def percent_mark(self, part: Mark, whole: Share) -> Mark:
+        return mark_of_ratio(part, self._own_mark(whole))
+
+    def _own_mark(self, share: Share) -> Mark:
+        """Of what the share adds to the value, before any division."""
+        if not share.analysis.marks or self.group == "description" or self.id in share.fixed:
+            return ""
+        if self.group in ("time", "ranks"):
+            return _mark(share, "time", self.net) if self.unit in ("s", "%", "/s") else ""
+        own = _mark(share, cast(Figures, self.group), self.net)
+        return mark_of_sum([own, _mark(share, "parameters")]) if self.id == "footprint_bytes" else own
 
     def number(self, share: Share) -> float | None:
         value = self.read(share)
@@ -63,6 +98,15 @@ _NEEDS: dict[Group, str] = {
 }
 
 
+def _mark(share: Share, figures: Figures, net: bool = False) -> Mark:
+    marks = share.analysis.marks
+    if share.is_whole:
+        return marks.of_whole(figures)
+    if not share.nodes:  # An op's count is exact.
+        return ""
+    return marks.of_own(figures, [*share.nodes, *share.hidden]) if net else marks.of_nodes(figures, share.nodes)
+
+
 def percent(part: float, whole: float) -> float | None:
     return _ratio(part, whole, 100.0)
 
@@ -84,7 +128,9 @@ def _of_nodes(field: str) -> Callable[[Share], str | None]:
     return lambda s: _common(getattr(s.analysis.recording.nodes[node], field) for node in s.nodes)
 
 
-def _calls(s: Share) -> float:
+def _calls(s: Share) -> float | None:
+    if s.unseen or (s.analysis.timed and not s.timed and s.metered_calls):
+        return None
     return s.calls if s.analysis.timed else s.metered_calls
 
 
@@ -92,15 +138,24 @@ def _first_item(s: Share) -> float | None:
     return _ratio(sum(t.first_item_ns for t in s.timings), sum(t.streams for t in s.timings), 1e-9)
 
 
+def _tokens(field: str) -> Callable[[Share], float | None]:
+    def mean(s: Share) -> float | None:
+        tokens = [s.analysis.recording.paths[path].tokens for path in s.paths]
+        return _ratio(sum(getattr(t, field) for t in tokens), sum(t.generations for t in tokens), 1)
+
+    return mean
+
+
 def _flop_rate(s: Share) -> float | None:
     """Each timed call is taken to do the work of the metered calls on its path."""
     flops = 0.0
-    for index in s.top:
+    for index in s.counted_top:
         timing, metering = s.analysis.timings[index], s.analysis.meterings[index]
         if timing.calls and not metering.calls:
             return None
-        flops += s.analysis.flops_below[index] * timing.calls / (s.analysis.scale[index] * (metering.calls or 1))
-    return _ratio(flops, s.total_ns, 1e9) if flops else None
+        if timing.calls:
+            flops += s.analysis.timed_flops_below[index] * timing.calls / (s.analysis.scale[index] * metering.calls)
+    return _ratio(flops, s.run_ns or s.total_ns, 1e9) if flops else None
 
 
 def _throughput(s: Share) -> float | None:
@@ -119,13 +174,22 @@ def _peak_bytes(s: Share) -> int:
     return max([metering.peak_bytes for metering in s.meterings], default=0)
 
 
+def _footprint_bytes(s: Share) -> int | None:
+    return s.size("param_bytes") + s.size("buffer_bytes") + _peak_bytes(s) if s.weighed else None
+
+
+def _active_params(s: Share) -> int | None:
+    mixtures = s.analysis.marks.above_mixtures
+    return None if mixtures and (s.is_whole or not mixtures.isdisjoint(s.nodes)) else s.size("params") - s.size("idle")
+
+
 def _output_shape(s: Share) -> str | None:
     return _common(metering.output_shape for metering in s.meterings)
 
 
 def _output_bytes(s: Share) -> float:
     paths, scale = s.analysis.recording.paths, s.analysis.scale
-    return s.analysis.per_run(sum(paths[index].metering.output_bytes * scale[index] for index in s.top))
+    return s.analysis.per_run(sum(paths[index].metering.output_bytes * scale[index] for index in s.counted_top))
 
 
 def _input_shape(s: Share) -> str | None:
@@ -143,11 +207,11 @@ _DEFINITIONS = [
     Metric("errors", "Errors", "count", "time", "sum", "lower",
            lambda s: sum(timing.errors for timing in s.timings), over_runs=True),
     Metric("total_s", "Total", "s", "time", "inclusive", "lower", lambda s: s.total_ns / 1e9, over_runs=True),
-    Metric("net_s", "Net", "s", "time", "sum", "lower", lambda s: s.net.ns / 1e9, over_runs=True),
-    Metric("total_pct", "Total %", "%", "time", "inclusive", None, lambda s: percent(s.total_ns, s.analysis.root_ns)),
-    Metric("net_pct", "Net %", "%", "time", "sum", None, lambda s: percent(s.net.ns, s.analysis.root_ns)),
+    Metric("net_s", "Net", "s", "time", "sum", "lower", lambda s: s.net.ns / 1e9, over_runs=True, net=True),
+    Metric("total_pct", "Total %", "%", "time", "inclusive", None, lambda s: percent(s.run_ns, s.analysis.root_ns)),
+    Metric("net_pct", "Net %", "%", "time", "sum", None, lambda s: percent(s.net.run_ns, s.analysis.root_ns), net=True),
     Metric("critical_pct", "Critical %", "%", "time", "sum", None,
-           lambda s: percent(s.net.critical_ns, s.analysis.root_ns)),
+           lambda s: percent(s.net.critical_ns, s.analysis.root_ns), net=True),
     Metric("mean_s", "Mean", "s", "time", "never", "lower", lambda s: _seconds(s.durations.mean_ns)),
     Metric("std_s", "SD", "s", "time", "never", None, lambda s: _seconds(s.durations.std_ns), spread_of="mean_s"),
     Metric("p50_s", "Median", "s", "time", "never", "lower", _percentile(50)),
@@ -161,25 +225,32 @@ _DEFINITIONS = [
     Metric("slowest_rank_s", "Its total", "s", "ranks", "pooled", "lower", lambda s: _slowest_rank(s)[1]),
 
     Metric("params", "Params", "amount", "parameters", "inclusive", "lower", lambda s: s.size("params")),
-    Metric("net_params", "Net params", "amount", "parameters", "sum", "lower", lambda s: s.net.params),
+    Metric("net_params", "Net params", "amount", "parameters", "sum", "lower", lambda s: s.net.params, net=True),
     Metric("params_pct", "Params %", "%", "parameters", "inclusive", None, _params_pct),
     Metric("trainable_params", "Trainable", "amount", "parameters", "inclusive", "lower",
            lambda s: s.size("trainable")),
     Metric("effective_params", "Effective", "amount", "parameters", "inclusive", "lower",
            lambda s: s.size("params") - s.size("pruned")),
+    Metric("active_params", "Active", "amount", "parameters", "inclusive", "lower", _active_params),
     Metric("param_bytes", "Param size", "B", "parameters", "inclusive", "lower", lambda s: s.size("param_bytes")),
     Metric("buffer_bytes", "Buffer size", "B", "parameters", "inclusive", "lower", lambda s: s.size("buffer_bytes")),
 
     Metric("macs", "MACs", "amount", "compute", "inclusive", "lower", lambda s: s.analysis.per_run(s.macs)),
-    Metric("net_macs", "Net MACs", "amount", "compute", "sum", "lower", lambda s: s.analysis.per_run(s.net.macs)),
+    Metric("net_macs", "Net MACs", "amount", "compute", "sum", "lower",
+           lambda s: s.analysis.per_run(s.net.macs), net=True),
     Metric("flops", "FLOPs", "amount", "compute", "inclusive", "lower", lambda s: s.analysis.per_run(s.flops)),
-    Metric("net_flops", "Net FLOPs", "amount", "compute", "sum", "lower", lambda s: s.analysis.per_run(s.net.flops)),
+    Metric("net_flops", "Net FLOPs", "amount", "compute", "sum", "lower",
+           lambda s: s.analysis.per_run(s.net.flops), net=True),
     Metric("flops_pct", "FLOPs %", "%", "compute", "inclusive", None,
            lambda s: percent(s.flops, s.analysis.whole.flops)),
     Metric("flops_per_s", "Achieved", "FLOP/s", "compute", "pooled", "higher", _flop_rate),
 
     Metric("output_bytes", "Output size", "B", "memory", "inclusive", "lower", _output_bytes),
     Metric("peak_bytes", "Peak memory", "B", "memory", "pooled", "lower", _peak_bytes),
+    Metric("footprint_bytes", "Footprint", "B", "memory", "pooled", "lower", _footprint_bytes),
+
+    Metric("prompt_tokens", "Prompt tokens", "amount", "description", "never", None, _tokens("prompt")),
+    Metric("new_tokens", "New tokens", "amount", "description", "never", None, _tokens("new")),
 
     Metric("type", "Type", "text", "description", "never", None, _of_nodes("type")),
     Metric("device", "Device", "text", "description", "pooled", None, _of_nodes("device")),
@@ -187,9 +258,16 @@ _DEFINITIONS = [
     Metric("output_shape", "Output", "shape", "description", "never", None, _output_shape, first_only=True),
     Metric("details", "Details", "text", "description", "never", None, _of_nodes("details")),
     Metric("mode", "Mode", "text", "description", "pooled", None, _of_nodes("mode")),
+    Metric("method", "Method", "text", "description", "never", None, _of_nodes("method")),
 ]  # fmt: skip
 METRICS = {metric.id: metric for metric in _DEFINITIONS}
 
 
 def read_all(share: Share) -> dict[str, Value]:
     return {metric.id: metric.read(share) for metric in _DEFINITIONS}
+
+
+def marks_of(share: Share, values: dict[str, Value]) -> dict[str, Mark]:
+    """For those of the share's `values` that are not exact."""
+    known = [id for id, value in values.items() if value is not None] if share.analysis.marks else []
+    return {id: mark for id in known if (mark := METRICS[id].mark(share))}

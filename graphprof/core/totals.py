@@ -8,9 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from graphprof.core.analysis import Analysis
-from graphprof.core.audit import audit, unknown_ops
+from graphprof.core.audit import unknown_ops
+from graphprof.core.durations import Durations
 from graphprof.core.graph import declaration_counts
-from graphprof.core.metrics import read_all
+from graphprof.core.marks import Mark
+from graphprof.core.metrics import marks_of, read_all
 from graphprof.core.recording import Gap, Recording
 
 _NOISY_SPREAD = 0.1  # IQR over median
@@ -30,6 +32,8 @@ class Totals(Mapping[str, Any]):
     unknown_ops: dict[str, int]
     gaps: tuple[Gap, ...]
     lower_bound: bool
+    bounds: dict[str, Mark]
+    made_up_input: bool
     per_path_params: int | None
     tied: tuple[tuple[str, ...], ...]
     unused: tuple[str, ...]
@@ -73,26 +77,32 @@ class Results:
         return _totals(self.analysis)
 
 
+def is_noisy(durations: Durations) -> bool | None:
+    median, spread = durations.percentile(50), durations.iqr_ns
+    return None if spread is None or median is None else spread > _NOISY_SPREAD * median
+
+
 def _totals(analysis: Analysis) -> Totals:
     recording, whole = analysis.recording, analysis.whole
     parameters = [weight for weight in recording.weights or () if weight.kind != "buffer"]
     routes = declaration_counts(recording.nodes) if parameters else []
     tied = [(weight, uses) for weight in parameters if (uses := sum([routes[node] for node in weight.nodes])) > 1]
     repeated = sum(weight.elements * (uses - 1) for weight, uses in tied)
-    unused = [weight for weight in parameters if not weight.used]
-    median, spread = whole.durations.percentile(50), whole.durations.iqr_ns
-    gaps = audit(analysis)
+    unused = analysis.audit.never_ran
+    gaps, metrics = analysis.audit.gaps, read_all(whole)
     return Totals(
         {
-            **read_all(whole),
+            **metrics,
             "runs": recording.runs,
             "metered_runs": recording.metered_runs,
-            "noisy": None if spread is None or median is None else spread > _NOISY_SPREAD * median,
+            "noisy": is_noisy(whole.durations),
             "device_s": _seconds_by_device(analysis),
             "flops_per_mac": recording.flops_per_mac,
             "unknown_ops": unknown_ops(analysis),
             "gaps": gaps,
             "lower_bound": any({"parameters", "compute"}.intersection(gap.lower_bounds) for gap in gaps),
+            "bounds": marks_of(whole, metrics),
+            "made_up_input": recording.made_up_input,
             "per_path_params": whole.size("params") + repeated if analysis.weighed else None,
             "tied": tuple(weight.names for weight, _ in tied),
             "unused": tuple(weight.names[0] for weight in unused),
@@ -106,6 +116,6 @@ def _totals(analysis: Analysis) -> Totals:
 def _seconds_by_device(analysis: Analysis) -> dict[str, float]:
     recording = analysis.recording
     device_ns: Counter[str] = Counter()
-    for path in recording.paths if analysis.timed else ():
-        device_ns[recording.nodes[path.node].device] += path.timing.net_ns
+    for node, cost in zip(analysis.node_of, analysis.own, strict=True) if analysis.timed else ():
+        device_ns[recording.nodes[node].device] += cost.run_ns
     return {device: ns / 1e9 for device, ns in sorted(device_ns.items()) if ns}

@@ -10,11 +10,12 @@ from graphprof.core.forest import Forest
 from graphprof.core.graph import Dag
 from graphprof.core.recording import NO_PARENT, Weight
 
-Size = Literal["params", "trainable", "pruned", "param_bytes", "buffer_bytes"]
+Size = Literal["params", "trainable", "pruned", "idle", "param_bytes", "buffer_bytes"]
 _SIZES: dict[Size, Callable[[Weight], int]] = {
     "params": lambda weight: weight.elements if weight.kind != "buffer" else 0,
     "trainable": lambda weight: weight.elements if weight.kind == "trainable" else 0,
     "pruned": lambda weight: weight.pruned if weight.kind != "buffer" else 0,
+    "idle": lambda weight: weight.idle if weight.kind != "buffer" else 0,
     "param_bytes": lambda weight: weight.bytes if weight.kind != "buffer" else 0,
     "buffer_bytes": lambda weight: weight.bytes if weight.kind == "buffer" else 0,
 }

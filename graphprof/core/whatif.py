@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.recording import NO_PARENT, Run, Track
+from graphprof.core.waits import WAIT_TRACK, whole_speeds
 
 
 def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
@@ -22,16 +23,23 @@ def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
     if latency_ns is None:
         raise ValueError("what_if needs timed runs: use graphprof.profile(), or call the model outside metering()")
 
+    for node in factors:
+        if not (share := analysis.share(node)).timed or not share.in_runs:
+            name = recording.nodes[node].name
+            raise ValueError(f"no run timed {name!r}, so its part in the latency is unknown: see the report's footer")
+
+    timeline = [run for run in recording.timeline if run.path[0] not in analysis.apart]
     speeds: list[float] = []
     for index, path in enumerate(recording.paths):
         inherited = 1.0 if path.parent == NO_PARENT else speeds[path.parent]
         speeds.append(inherited * (factors.get(path.node, 1.0) if index in analysis.outermost else 1.0))
-    if not analysis.overlaps or any(_has_producer(run, analysis) for run in recording.timeline):
+    if not analysis.overlaps or any(_has_producer(run, analysis) for run in timeline):
         before = analysis.root_ns
         after = math.fsum(cost.critical_ns / speed for cost, speed in zip(analysis.own, speeds, strict=True))
-    elif recording.timeline:
-        before = sum(run.duration_ns for run in recording.timeline)
-        after = math.fsum(_replay(run, speeds) for run in recording.timeline)
+    elif timeline:
+        before = sum(run.duration_ns for run in timeline)
+        wait_speeds = whole_speeds(analysis, speeds)
+        after = math.fsum(_replay(run, speeds, wait_speeds) for run in timeline)
     else:
         raise ValueError("calls overlap, so what_if needs kept runs, and this report has none: see keep_runs")
     return latency_ns / 1e9 * after / before if before else 0.0
@@ -46,12 +54,13 @@ def _has_producer(run: Run, analysis: Analysis) -> bool:
     )
 
 
-def _replay(run: Run, speeds: list[float]) -> float:
+def _replay(run: Run, speeds: list[float], wait_speeds: list[float]) -> float:
     """The root's new duration. A span's new duration depends only on its children's, so go bottom up."""
     children: list[list[int]] = [[] for _ in run.path]
     lengths = [0.0] * len(run.path)
     for span in reversed(range(len(run.path))):
-        lengths[span] = _schedule(run, span, children[span][::-1], lengths, speeds[run.path[span]])
+        speed = (wait_speeds if run.tracks[run.track[span]].name == WAIT_TRACK else speeds)[run.path[span]]
+        lengths[span] = _schedule(run, span, children[span][::-1], lengths, speed)
         parent = run.parent[span]
         if parent != NO_PARENT and run.end_ns[span] <= run.end_ns[parent]:
             children[parent].append(span)

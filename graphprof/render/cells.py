@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from graphprof.core.marks import Mark
 from graphprof.views import units
 from graphprof.views.grid import Cell, Grid, Heading, Row
 
@@ -47,7 +48,18 @@ def header_of(heading: Heading, grid: Grid) -> str:
     return heading.header + (suffix if bare and not heading.header.endswith(suffix) else "")
 
 
-def format_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None) -> list[list[str]]:
+def format_rows(
+    grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None, signs: Mapping[Mark, str] = units.PLAIN_SIGNS
+) -> list[list[str]]:
+    """A figure that is not exact begins with the sign of its mark."""
+    table = bare_rows(grid, rows, numbers)
+    for row, cells in zip(rows, table, strict=True):
+        for index, mark in row.marks.items():
+            cells[index] = signs[mark] + cells[index]
+    return table
+
+
+def bare_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None) -> list[list[str]]:
     digits, numbers = grid.style.digits, numbers or Numbers()
     forcing = numbers != Numbers()
     columns = []

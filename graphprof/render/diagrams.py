@@ -20,8 +20,12 @@ def _mermaid_text(text: str) -> str:
 def mermaid(picture: Picture) -> str:
     lines = ["flowchart LR", f"  %% {picture.legend}"]
     for index, box in enumerate(picture.boxes):
-        figures = box.figures.replace(", ", "<br>")  # Mermaid would wrap it between a number and its unit.
+        # On one line, Mermaid would wrap the figures between a number and its unit.
+        figures = re.sub("[<>~]", lambda sign: f"#{ord(sign[0])};", box.figures).replace(", ", "<br>")
         lines.append(f'  n{index}["{_mermaid_text(box.label)}<br>{figures}"]')
+    if picture.caveats:  # A comment is not drawn.
+        lines.append(f'  caveats["{"<br>".join(map(_mermaid_text, picture.caveats))}"]')
+        lines.append("  style caveats fill:none,stroke-dasharray:3")
     for source, target, calls, marked in picture.arrows:
         lines.append(f"  n{source} {'==>' if marked else '-->' if calls else '-.->'}|{calls}| n{target}")
     lines += [f"  style n{i} fill:{box.fill},stroke:{_LINE},color:{_INK}" for i, box in enumerate(picture.boxes)]
@@ -39,10 +43,11 @@ def _quoted(*lines: str) -> str:
 
 def dot(picture: Picture) -> str:
     font = 'fontname="Helvetica"'
+    notes = [line for text in (*picture.caveats, picture.legend) for line in textwrap.wrap(text, 100)]
     lines = [
         "digraph graphprof {",
         f'  graph [rankdir=LR, nodesep=0.18, ranksep=0.35, pad=0.15, {font}, fontsize=9, fontcolor="#57606a",',
-        f"    label={_quoted(' ', *textwrap.wrap(picture.legend, 100))}];",
+        f"    label={_quoted(' ', *notes)}];",
         f'  node [shape=box, style="rounded,filled", color="{_LINE}", fontcolor="{_INK}", {font}, fontsize=10];',
         f'  edge [color="{_LINE}", arrowsize=0.6, {font}, fontsize=9];',
     ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphprof.render.cells import Numbers, format_rows, header_of, printable
 from graphprof.views.grid import Grid
+from graphprof.views.units import SIGNS
 
 _RULE = "1px solid rgba(128,128,128,.5)"
 _CELL = "padding:.15em .6em;white-space:pre;text-align:"
@@ -28,7 +29,8 @@ def html_table(grid: Grid, **number_options: Any) -> str:
         "<tbody>",
     ]
     rows = [*grid.rows, *grid.shown_totals]
-    for position, (row, cells) in enumerate(zip(rows, format_rows(grid, rows, Numbers(**number_options)), strict=True)):
+    table = format_rows(grid, rows, Numbers(**number_options), SIGNS)
+    for position, (row, cells) in enumerate(zip(rows, table, strict=True)):
         bar = ""
         if row.bar and grid.style.bars:
             bar = f";background:linear-gradient(90deg,rgba(239,101,72,.25) {row.bar:.1%},transparent 0)"
@@ -39,7 +41,8 @@ def html_table(grid: Grid, **number_options: Any) -> str:
         lines.append(f'<tr style="{look}">{name}{rest}</tr>' if look else f"<tr>{name}{rest}</tr>")
     lines.append("</tbody></table>")
     if grid.footer:
-        lines.append(f'<p style="opacity:.8;font-size:.9em">{"<br>".join(map(text, grid.footer))}</p>')
+        notes = [f"<b>{text(line)}</b>" if line in grid.gaps else text(line) for line in grid.footer]
+        lines.append(f'<p style="opacity:.8;font-size:.9em">{"<br>".join(notes)}</p>')
     return "\n".join([*lines, "</div>"])
 
 

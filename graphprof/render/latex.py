@@ -35,7 +35,7 @@ class _Head(NamedTuple):
 def _head(columns: list[Column], siunitx: bool) -> _Head:
     specs, titles, span = list[str](), list[str](), 0.0
     for column in columns:
-        widest = 1.08 * max(map(_span, column.cells), default=0)  # Bold is wider.
+        widest = 1.08 * max(map(_span, column.cells), default=0) + 1.6 * any(column.marks)  # Bold is wider.
         if column.spread:
             specs.append(r"@{\,}r")
             titles[-1] = rf"\multicolumn{{2}}{{r}}{titles[-1]}"
@@ -106,7 +106,7 @@ def latex(
     heading = [top, " & ".join([escape(grid.name_header), *head.titles]) + r" \\", middle]
     body = []
     for at, row in enumerate(rows):
-        cells = [typeset(c.cells[at], c, index in row.best, siunitx) for index, c in enumerate(columns)]
+        cells = [typeset(c, at, index in row.best, siunitx) for index, c in enumerate(columns)]
         body += [middle] if at == len(grid.rows) else []
         body.append(" & ".join([_name(row, bool(fit.name_width)), *cells]) + (r" \\" if cells else r" \tabularnewline"))
     layout = "{@{}" + (f"p{{{fit.name_width}pt}}" if fit.name_width else "l") + "".join(head.specs) + "@{}}"
@@ -116,6 +116,9 @@ def latex(
         caption = " ".join([escape(grid.caption), *(c.spread.sentence for c in columns if c.spread)])
     else:
         caption = _as_caption(caption)
+    if grid.caveats:
+        stop = "." * bool(re.search(r"[^.!?\s]\Z", caption))
+        caption = " ".join([caption + stop, *map(escape, grid.caveats)]).strip()
     title = rf"\caption{{{caption}}}" + (rf"\label{{{label}}}" if label else "")
     setup = [fit.size + rf"\setlength{{\tabcolsep}}{{{_GAP_PT // 2}pt}}", *([_SISETUP] if siunitx else [])]
     if long:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphprof.render.cells import Numbers, format_rows, given_decimals, header_of
+from graphprof.core.marks import Mark
+from graphprof.render.cells import Numbers, bare_rows, given_decimals, header_of
 from graphprof.render.latex_text import escape
 from graphprof.views import units
 from graphprof.views.grid import Grid, Row
@@ -26,12 +27,16 @@ _SPREADS = {  # By the centre.
 }
 
 
+_SIGNS: dict[Mark, str] = {"lower": r"${\geq}$", "upper": r"${\leq}$", "estimate": r"${\approx}$"}
+
+
 class Column(NamedTuple):
     header: str
     unit: str
     cells: list[str]  # Not yet escaped.
     numeric: bool
     spread: Spread | None
+    marks: list[Mark]
 
 
 class _Scale(NamedTuple):
@@ -56,14 +61,16 @@ def _scale(sizes: list[float], unit: str, digits: int) -> _Scale:
     return _Scale(factor, "1/s" if name == "/s" else name.replace("us", "\xb5s"), decimals)
 
 
-def _fixed(value: float, decimals: int) -> str:
-    """A value too small for the column's precision does not pass for zero."""
+def _fixed(value: float, decimals: int, mark: Mark) -> str:
+    """A value too small for the column's precision does not pass for zero. One with a mark cannot take "<" too."""
     step = 10.0**-decimals
-    return f"<{step:.{decimals}f}" if 0 < value < step / 2 else f"{value:,.{decimals}f}"
+    if not 0 < value < step / 2:
+        return f"{value:,.{decimals}f}"
+    return f"{value:.{units.decimals_for(value, 1)}f}" if mark else f"<{step:.{decimals}f}"
 
 
 def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column]:
-    formatted = format_rows(grid, rows, numbers)
+    formatted = bare_rows(grid, rows, numbers)
     columns = []
     scale = None
     for index, heading in enumerate(grid.headings):
@@ -77,29 +84,33 @@ def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column
         if not spread:
             scalable = grid.style.units == "human" and numeric and any(sizes) and not settled
             scale = _scale(sizes, heading.unit, grid.style.digits) if scalable else None
+        marks = [row.marks.get(index, "") for row in rows]
         if scale:
             scaled = [None if value is None else value / scale.factor for value in values]
             cells = [
-                numbers.missingval if value is None else numbers.forced(value, index) or _fixed(value, scale.decimals)
-                for value in scaled
+                numbers.missingval
+                if value is None
+                else numbers.forced(value, index) or _fixed(value, scale.decimals, mark)
+                for value, mark in zip(scaled, marks, strict=True)
             ]
-        columns.append(Column(header_of(heading, grid), scale.name if scale else "", cells, numeric, spread))
+        columns.append(Column(header_of(heading, grid), scale.name if scale else "", cells, numeric, spread, marks))
     return columns
 
 
-def typeset(text: str, column: Column, best: bool, siunitx: bool) -> str:
+def typeset(column: Column, row: int, best: bool, siunitx: bool) -> str:
+    text, sign = column.cells[row], _SIGNS.get(column.marks[row], "")
     siunitx = siunitx and column.numeric and not column.spread
     if not column.numeric or not text[-1:].isdigit():
-        text = "" if column.spread else "--" if text == units.MISSING else escape(text)
+        text = "" if column.spread else "--" if text == units.MISSING else sign + escape(text)
         return f"{{{text}}}" if siunitx else text
     below = text.replace("<", "$<$")
     if column.spread:
-        return column.spread.template.format(below)
+        return column.spread.template.format(sign + below)
     if siunitx and below != text:
         return f"{{{below}}}"
     if siunitx:
-        return (r"\bfseries " if best else "") + text.replace(",", "")
-    text = re.sub("^[+-]", r"$\g<0>$", below)
+        return (r"\bfseries " if best else "") + (sign and f"{{{sign}}}") + text.replace(",", "")
+    text = sign + re.sub("^[+-]", r"$\g<0>$", below)
     return rf"\textbf{{{text}}}" if best else text
 
 
@@ -107,4 +118,6 @@ def siunitx_spec(column: Column) -> str:
     parts = [cell.replace(",", "").partition(".") for cell in column.cells if cell[-1:].isdigit()]
     sign = "+" if any(whole[0] in "+-" for whole, _, _ in parts) else ""
     whole, fraction = (max((len(part[side].lstrip("+-<")) for part in parts), default=1) for side in (0, 2))
+    if any(column.marks):  # siunitx's own comparators fail in text mode.
+        return f"S[table-format={{{_SIGNS['lower']}}}{sign}{whole}.{fraction}, table-align-text-before=false]"
     return f"S[table-format={sign}{whole}.{fraction}]"

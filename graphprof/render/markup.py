@@ -70,7 +70,8 @@ def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
     for row, cells in zip(rows, format_rows(grid, rows, numbers), strict=True):
         line = [indent * row.depth + escape(row.label)]
         for index, (cell, value) in enumerate(zip(cells, row.values, strict=True)):
-            cell = escape(cell) if isinstance(value, str) or (value is None and tablefmt == "rst") else cell
+            is_text = isinstance(value, str) or index in row.marks or (value is None and tablefmt == "rst")
+            cell = escape(cell) if is_text else cell
             line.append(bold.format(cell) if index in row.best else cell)
         table.append(line)
     # The cells are finished strings, which tabulate must not read as numbers again.

@@ -14,8 +14,14 @@ _NUMBER_FORMATS = {"amount": "#,##0", "B": "#,##0", "count": "#,##0", "%": "0.0"
 
 
 def columns_of(grid: Grid) -> dict[str, list[Cell]]:
-    columns = {h.id: [row.values[index] for row in grid.rows] for index, h in enumerate(grid.headings)}
-    return {"name": [row.name for row in grid.rows], **columns}
+    """Numbers stay numbers, so a column with inexact ones is followed by one that says which they are."""
+    columns: dict[str, list[Cell]] = {"name": [row.name for row in grid.rows]}
+    marked = {index for row in grid.rows for index in row.marks}
+    for index, heading in enumerate(grid.headings):
+        columns[heading.id] = [row.values[index] for row in grid.rows]
+        if index in marked:
+            columns[f"{heading.id}_bound"] = [row.marks.get(index) for row in grid.rows]
+    return columns
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Iterable[Cell]]) -> str:
@@ -27,6 +33,8 @@ def csv_text(header: Sequence[str], rows: Iterable[Iterable[Cell]]) -> str:
 
 def grid_csv(grid: Grid) -> str:
     columns = columns_of(grid)
+    if any(row.made_up for row in grid.rows):  # The file has no footer to say so.
+        columns["made_up_input"] = [row.made_up for row in grid.rows]
     return csv_text(list(columns), zip(*columns.values(), strict=True))
 
 
@@ -34,10 +42,10 @@ def workbook(grid: Grid) -> bytes:
     output = io.BytesIO()
     book = import_extra("xlsxwriter", "xlsx").Workbook(output, {"in_memory": True, "nan_inf_to_errors": True})
     sheet, bold = book.add_worksheet("graphprof"), book.add_format({"bold": True})
-    units = ["text", *(heading.unit for heading in grid.headings)]
-    for column, ((id, values), unit) in enumerate(zip(columns_of(grid).items(), units, strict=True)):
+    units = {heading.id: heading.unit for heading in grid.headings}
+    for column, (id, values) in enumerate(columns_of(grid).items()):
         width = max([len(id), *(len(value) if isinstance(value, str) else 14 for value in values)]) + 2
-        look = book.add_format({"num_format": _NUMBER_FORMATS.get(unit, "General")})
+        look = book.add_format({"num_format": _NUMBER_FORMATS.get(units.get(id, "text"), "General")})
         sheet.set_column(column, column, min(width, 80), look)
         sheet.write_string(0, column, id, bold)
         for row, value in enumerate(values, 1):

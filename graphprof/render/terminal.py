@@ -13,10 +13,11 @@ from rich.text import Text
 
 from graphprof.render.cells import format_rows, header_of, printable
 from graphprof.views.grid import Grid, Row
+from graphprof.views.units import PLAIN_SIGNS, SIGNS
 
 _BOXES = {"simple": box.SIMPLE_HEAD, "rounded": box.ROUNDED, "ascii": box.ASCII, "none": None}
 _BAR_WIDTH = 6
-_TYPE = re.compile(r" \(\w+( x\d+)?\)$")
+_TYPE = re.compile(r" \(\w+( x\d+)?\)(?=$|, in no run$)")
 _EIGHTHS = " \u258f\u258e\u258d\u258c\u258b\u258a\u2589"
 _NAME_WIDTH = 20  # Names give way down to this, before a column is dropped.
 
@@ -43,7 +44,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
     accent = "" if style.color == "none" else style.color
     cells = [
         [printable(cell if h.is_text else cell.replace(" ", "")) for cell, h in zip(line, grid.headings, strict=True)]
-        for line in format_rows(grid, rows)
+        for line in format_rows(grid, rows, signs=PLAIN_SIGNS if options.ascii_only else SIGNS)
     ]
     headers = [printable(header_of(heading, grid)) for heading in grid.headings]
     widths = {
@@ -106,5 +107,5 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
         )
     yield table
     notes = [f"Too narrow for: {', '.join(reversed(dropped))}."] if dropped else []
-    for note in ["", *notes, *grid.footer] if notes or grid.footer else ():
-        yield Text(printable(note), "dim")
+    for note in ["", *grid.gaps, *notes, *grid.footer[len(grid.gaps) :]] if notes or grid.footer else ():
+        yield Text(printable(note), ("yellow" if accent else "bold") if note in grid.gaps else "dim")

@@ -35,5 +35,7 @@ def plain(grid: Grid) -> str:
     if grid.shown_totals:
         lines.insert(len(grid.rows) + 1, rule)
     lines.insert(1, rule)
-    footer = [*(["* best"] if any(row.best for row in rows) else []), *map(printable, grid.footer)]
+    footer = list(map(printable, grid.footer))
+    if any(row.best for row in rows):
+        footer.insert(len(grid.gaps), "* best")
     return "\n".join([*lines, *([""] if footer else []), *footer])

@@ -6,7 +6,6 @@ import json
 from importlib.resources import files
 from string import Template
 
-from graphprof.core.metrics import METRICS
 from graphprof.core.totals import Results
 from graphprof.render.cells import format_rows
 from graphprof.render.html import text
@@ -15,7 +14,7 @@ from graphprof.views.picture import make_picture
 from graphprof.views.request import Request
 from graphprof.views.style import Style
 from graphprof.views.tables import make_grid
-from graphprof.views.units import human
+from graphprof.views.units import SIGNS, human
 
 _HEADLINES = [
     ("p50_s", "Median latency", "s"),
@@ -23,14 +22,17 @@ _HEADLINES = [
     ("params", "Parameters", "amount"),
     ("macs", "MACs per run", "amount"),
     ("flops", "FLOPs per run", "amount"),
-    ("peak_bytes", "Peak memory", "B"),
+    ("peak_bytes", "Peak memory, without weights", "B"),
+    ("footprint_bytes", "Footprint, with weights", "B"),
 ]
 
 
 def webpage(results: Results) -> str:
     recording, analysis, totals = results.recording, results.analysis, results.totals
     columns = nodes.default_columns(analysis, flat=False)
-    measures = [id for id in ("total_s", "flops") if totals[id]]
+    measures = [
+        id for id, amounts in {"total_s": analysis.total_ns, "flops": analysis.flops_below}.items() if any(amounts)
+    ]
     grid = make_grid(results, Request(columns=[*columns, *measures], fold=False, max_rows=None), Style())
     position = {heading.id: index for index, heading in enumerate(grid.headings)}
     picture = make_picture(analysis, Request(max_rows=24)) if grid.rows else None
@@ -39,16 +41,18 @@ def webpage(results: Results) -> str:
         "measures": [["Time" if id == "total_s" else "FLOPs", position[id]] for id in measures],
         "rows": [
             [row.name, row.label, row.depth, row.muted, row.values, cells]
-            for row, cells in zip(grid.rows, format_rows(grid, grid.rows), strict=True)
+            for row, cells in zip(grid.rows, format_rows(grid, grid.rows, signs=SIGNS), strict=True)
         ],
+        "runs": len({analysis.node_of[path] for path in analysis.root_paths}),  # How many of the top rows are runs.
         "boxes": picture.boxes if picture else [],
         "arrows": picture.arrows if picture else [],
     }
-    bound = {id: "\u2265 " for id, metric in METRICS.items() if metric.group == "compute" and totals.unknown_ops}
+    # The footer gives the latency of each of several roots, which no one figure stands for.
+    hidden = ("p50_s", "throughput") if len(footer.timed_roots(analysis)) > 1 else ()
     cards = [
-        f"<div><b>{bound.get(id, '')}{human(totals[id], unit)}</b>{label}</div>"
+        f"<div><b>{SIGNS[totals.bounds.get(id, '')]}{human(totals[id], unit)}</b>{label}</div>"
         for id, label, unit in _HEADLINES
-        if totals[id] is not None
+        if totals[id] is not None and id not in hidden
     ]
     folder = files("graphprof.render") / "page"
     template, style, script = ((folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
@@ -56,7 +60,8 @@ def webpage(results: Results) -> str:
         title=text(", ".join(recording.nodes[root].name for root in recording.roots)),
         machine=text(" \xb7 ".join(f"{key} {value}" for key, value in recording.configuration)),
         cards="".join(cards),
-        notes="".join(f"<li>{text(line)}</li>" for line in footer.overview(results)),
+        notes="".join(f"<li>{text(line)}</li>" for line in footer.figures(results)),
+        gaps="".join(f"<li>{text(line)}</li>" for line in footer.gaps(analysis)),
         legend=text(picture.legend if picture else ""),
         style=style,
         script=script,

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from graphprof.core.analysis import Share
 from graphprof.core.errors import check_choice
+from graphprof.core.marks import Mark, mark_of_ratio
 from graphprof.core.metrics import METRICS, Metric, percent
 from graphprof.core.totals import Results
 
@@ -21,6 +22,7 @@ class Change(NamedTuple):
     percent: float | None = None
     verdict: Verdict | None = None  # None where a side was not measured.
     harm: float = 0.0  # `percent`, signed so that worse is positive.
+    mark: Mark = ""  # That of `percent`.
 
 
 def compared_metric(id: str | None, reports: Iterable[Results]) -> Metric:
@@ -41,16 +43,19 @@ def change(before: Share, after: Share, metric: Metric) -> Change:
     old, new = per_run(before, metric), per_run(after, metric)
     if old is None or new is None:
         return Change(old, new)
+    mark = mark_of_ratio(metric.mark(after), metric.mark(before))
     if old == new:
-        return Change(old, new, 0.0, "same")
+        return Change(old, new, 0.0, "unsure" if mark else "same", mark=mark)
     worse = (new > old) != (metric.better == "higher")
     verdict: Verdict = "worse" if worse else "better"
     if metric.from_clock and per_run(before, METRICS["calls"]) == per_run(after, METRICS["calls"]):
         bands = [band for band in (_noise(before, old), _noise(after, new)) if band is not None]
         verdict = "unsure" if not bands else "noise" if abs(new - old) <= max(bands) else verdict
+    if mark not in ("", "lower" if new > old else "upper"):  # What was missed could turn the change round.
+        verdict = "unsure"
     growth = percent(new - old, old)
     size = math.inf if growth is None else abs(growth)
-    return Change(old, new, growth, verdict, size if worse else -size)
+    return Change(old, new, growth, verdict, size if worse else -size, mark)
 
 
 def _noise(share: Share, value: float) -> float | None:
@@ -68,5 +73,6 @@ def regressions(variants: Mapping[str, Results], metric_id: str | None, threshol
         if result.verdict is None:
             raise ValueError(f"{metric.id} was not measured in {baseline if result.before is None else name}")
         if result.verdict != "noise" and result.harm > threshold:
-            found.append(f"{name}: {metric.id} is {result.harm:.1f}% worse than in {baseline} (limit {threshold:g}%)")
+            text = f"{name}: {metric.id} is {result.harm:.1f}% worse than in {baseline} (limit {threshold:g}%)"
+            found.append(text + (", as far as it was measured" if result.mark else ""))
     return found

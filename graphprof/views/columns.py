@@ -8,14 +8,15 @@ from typing import NamedTuple, TypeVar
 
 from graphprof.core.analysis import Share
 from graphprof.core.errors import check_choice, unknown
+from graphprof.core.marks import Mark
 from graphprof.core.metrics import METRICS
-from graphprof.views.grid import METRIC_HEADINGS, Cell, Heading
+from graphprof.views.grid import METRIC_HEADINGS, Cell, Heading, Row
 from graphprof.views.style import Style
 
 BUNDLES = {
     "time": ("calls", "total_s", "net_s", "total_pct", "net_pct", "p50_s", "iqr_s", "p95_s"),
     "compute": ("macs", "net_macs", "flops", "net_flops", "flops_pct"),
-    "memory": ("param_bytes", "buffer_bytes", "output_bytes", "peak_bytes"),
+    "memory": ("param_bytes", "buffer_bytes", "output_bytes", "peak_bytes", "footprint_bytes"),
     "parameters": ("params", "net_params", "trainable_params", "param_bytes"),
 }
 UNITS = ("number", "count", "amount", "s", "B", "%", "/s", "FLOP/s", "x", "text")
@@ -25,11 +26,17 @@ Item = TypeVar("Item")
 class Cells:
     """One row's values, as `row.macs` or `row["macs"]`. `row.name` is its full name."""
 
-    __slots__ = ("_known", "_read", "_saw_unknown", "name")
+    __slots__ = ("_known", "_mark", "_read", "_saw_mark", "_saw_unknown", "name")
 
-    def __init__(self, name: str, read: Callable[[str], Cell], known: Mapping[str, Heading]) -> None:
-        self.name, self._read, self._known = name, read, known
-        self._saw_unknown = False
+    def __init__(
+        self,
+        name: str,
+        read: Callable[[str], Cell],
+        known: Mapping[str, Heading],
+        mark: Callable[[str], Mark | None] | None = None,
+    ) -> None:
+        self.name, self._read, self._known, self._mark = name, read, known, mark
+        self._saw_unknown = self._saw_mark = False
 
     def __getitem__(self, column: str) -> Cell:
         if column == "name":
@@ -38,6 +45,7 @@ class Cells:
             raise unknown("column", column, self._known)
         value = self._read(column)
         self._saw_unknown |= value is None
+        self._saw_mark |= bool(self._mark and self._mark(column))
         return value
 
     def __getattr__(self, column: str) -> Cell:
@@ -47,12 +55,13 @@ class Cells:
 
 
 def cells_of(name: str, share: Share) -> Cells:
-    return Cells(name, lambda column: METRICS[column].read(share), METRIC_HEADINGS)
+    mark = (lambda column: METRICS[column].mark(share)) if share.analysis.marks else None
+    return Cells(name, lambda column: METRICS[column].read(share), METRIC_HEADINGS, mark)
 
 
 def evaluate(function: Callable[[Cells], Cell], cells: Cells) -> Cell:
     """What is computed from an unknown value, or divided by zero, is unknown."""
-    cells._saw_unknown = False
+    cells._saw_unknown = cells._saw_mark = False
     try:
         return function(cells)
     except ZeroDivisionError:
@@ -119,8 +128,15 @@ def _own_column(column: Column, available: Mapping[str, Heading]) -> tuple[Headi
     return source._replace(header=column.header, unit=column.unit or source.unit), None
 
 
-def values_of(chosen: Chosen, cells: Cells) -> list[Cell]:
-    return [cells._read(h.id) if function is None else evaluate(function, cells) for h, function in chosen]
+def row_of(chosen: Chosen, cells: Cells) -> Row:
+    """What a user's function makes of an inexact figure may be off in either direction."""
+    values, marks = list[Cell](), dict[int, Mark]()
+    for index, (heading, function) in enumerate(chosen):
+        values.append(value := cells._read(heading.id) if function is None else evaluate(function, cells))
+        if cells._mark and value is not None and not isinstance(value, str | bool):
+            mark = cells._mark(heading.id) if function is None else "estimate" if cells._saw_mark else ""
+            marks.update({index: mark} if mark else {})
+    return Row(cells.name, cells.name, values, marks=marks)
 
 
 def matcher(where: Where) -> Callable[[Cells], bool]:

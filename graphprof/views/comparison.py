@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis, Share
 from graphprof.core.errors import check_choice
+from graphprof.core.marks import Mark, mark_of_ratio
 from graphprof.core.metrics import METRICS, Metric
 from graphprof.core.totals import Results
-from graphprof.views import budget, footer
+from graphprof.views import budget, captions
 from graphprof.views.changes import change, per_run
-from graphprof.views.columns import Cells, Choice, choose, values_of
+from graphprof.views.columns import Cells, Choice, choose, row_of
 from graphprof.views.grid import METRIC_HEADINGS, Cell, Grid, Heading, Row
 from graphprof.views.style import Style
 
@@ -24,7 +25,7 @@ _USUAL_COLUMNS = ("params", "param_bytes", "macs", "p50_s", "iqr_s", "speedup", 
 def _conditions(variants: Mapping[str, Results]) -> list[str]:
     if len({variant.recording.flops_per_mac for variant in variants.values()}) > 1:
         raise ValueError("cannot compare reports that count FLOPs differently: their flops_per_mac differ")
-    each = {name: footer.conditions(variant) for name, variant in variants.items()}
+    each = {name: captions.conditions(variant) for name, variant in variants.items()}
     common = [sentence for sentence in next(iter(each.values())) if all(sentence in own for own in each.values())]
     return common + [f"{name}: {s}" for name, own in each.items() for s in own if s not in common]
 
@@ -38,9 +39,12 @@ def variants_grid(
     style: Style,
 ) -> Grid:
     figures = {name: dict(variant.totals) for name, variant in variants.items()}
+    marks = {name: dict(variant.totals.bounds) for name, variant in variants.items()}
     own = _add_extra(figures, extra, lower_is_better)
     compared = [METRIC_HEADINGS[id] for id, metric in METRICS.items() if metric.comparable]
-    ratios = _add_ratios(figures, figures[baseline], compared + [heading for heading in own if not heading.is_text])
+    compared += [heading for heading in own if not heading.is_text]
+    ratios = _add_ratios(figures, figures[baseline], compared)
+    _mark_ratios(marks, baseline, compared)
     headings = {heading.id: heading for heading in (*_VARIANT_HEADINGS.values(), *own, *ratios)}
     headings["p50_s"] = headings["p50_s"]._replace(header="Latency")
 
@@ -49,20 +53,18 @@ def variants_grid(
         default.insert(default.index("macs") + 1, "macs_ratio")
     chosen = choose(columns, headings, [*default, *extra], style)
     shown = [heading for heading, _ in chosen]
-    table = {name: values_of(chosen, Cells(name, row.get, headings)) for name, row in figures.items()}
-    best = {at: _best(heading, [values[at] for values in table.values()]) for at, heading in enumerate(shown)}
+    rows = [row_of(chosen, Cells(name, row.get, headings, marks[name].get)) for name, row in figures.items()]
+    best = {at: _best(heading, at, rows) for at, heading in enumerate(shown)}
     ranked = {at: value for at, value in best.items() if value is not None}
-    rows = [
-        Row(name, name, values, best=frozenset(at for at, value in ranked.items() if values[at] == value))
-        for name, values in table.items()
-    ]
+    rows = [row._replace(best=frozenset(at for at, value in ranked.items() if row.values[at] == value)) for row in rows]
 
     against = [f"Ratios are against {baseline}."] if any(heading.unit == "x" for heading in shown) else []
     sentences = against + _conditions(variants)
     noisy = [name for name, variant in variants.items() if variant.totals.noisy]
     notes = [*sentences, *([f"Noisy timings: {', '.join(noisy)}."] if noisy else [])]
+    notes += [*captions.made_up(variants), *([captions.PEAK] if captions.shows_peak(shown) else [])]
     caption = " ".join([f"Comparison of {', '.join(variants)}; the best is in bold.", *sentences])
-    return Grid(shown, rows, style, footer=notes, caption=caption, name_header="Variant")
+    return captions.annotated(Grid(shown, rows, style, footer=notes, caption=caption, name_header="Variant"), variants)
 
 
 def _add_extra(figures: dict[str, dict[str, Cell]], extra: Extra, lower_is_better: Iterable[str]) -> list[Heading]:
@@ -92,16 +94,28 @@ def _add_ratios(figures: dict[str, dict[str, Cell]], base: dict[str, Cell], comp
     ]
 
 
-def _best(heading: Heading, values: Sequence[Cell]) -> Cell:
-    """The winning value, if the column is ranked and its values differ."""
-    known = {value for value in values if isinstance(value, Real)}
-    if heading.better is None or len(known) < 2:
+def _mark_ratios(marks: dict[str, dict[str, Mark]], baseline: str, compared: list[Heading]) -> None:
+    """The baseline's own ratios are 1, whatever it missed."""
+    for name, row in marks.items():
+        for id in (heading.id for heading in compared if name != baseline):
+            row[f"{id}_ratio"] = mark_of_ratio(row.get(id, ""), marks[baseline].get(id, ""))
+        row["speedup"] = mark_of_ratio("", row.get("p50_s_ratio", ""))
+
+
+def _best(heading: Heading, column: int, rows: Sequence[Row]) -> Cell:
+    """The winning value, if the column is ranked, its values differ, and nothing that was missed could change it."""
+    known = [(row.values[column], row.marks.get(column, "")) for row in rows if isinstance(row.values[column], Real)]
+    values = {value for value, _ in known}
+    if heading.better is None or len(values) < 2:
         return None
-    return max(known) if heading.better == "higher" else min(known)
+    is_higher = heading.better == "higher"
+    best, even_better, even_worse = (max(values), "lower", "upper") if is_higher else (min(values), "upper", "lower")
+    is_sure = all(mark in ("", even_better if value == best else even_worse) for value, mark in known)
+    return best if is_sure else None
 
 
 class _NodeChange(NamedTuple):
-    """The fields after the name are the ids of the columns."""
+    """The fields between the name and the marks are the ids of the columns."""
 
     name: str
     before: float | None = None
@@ -110,6 +124,7 @@ class _NodeChange(NamedTuple):
     calls_before: float | None = None
     calls_after: float | None = None
     status: str | None = None
+    marks: Mapping[str, Mark] = {}
 
     @property
     def changed(self) -> bool:
@@ -125,14 +140,16 @@ class _NodeChange(NamedTuple):
 
 def _node_change(name: str, was: Share | None, now: Share | None, metric: Metric) -> _NodeChange:
     calls_before, calls_after = (None if share is None else per_run(share, METRICS["calls"]) for share in (was, now))
+    marks = {id: metric.mark(share) for id, share in {"before": was, "after": now}.items() if share}
     if was is None or now is None:
         before, after = (None if share is None else per_run(share, metric) for share in (was, now))
-        return _NodeChange(name, before, after, None, calls_before, calls_after, "removed" if was else "added")
+        return _NodeChange(name, before, after, None, calls_before, calls_after, "removed" if was else "added", marks)
     found = change(was, now, metric)
     status: str | None = found.verdict
-    if calls_before != calls_after:
+    if None not in (calls_before, calls_after) and calls_before != calls_after:
         status = "more calls" if (calls_after or 0) > (calls_before or 0) else "fewer calls"
-    return _NodeChange(name, found.before, found.after, found.percent, calls_before, calls_after, status)
+    marks["change_pct"] = found.mark
+    return _NodeChange(name, found.before, found.after, found.percent, calls_before, calls_after, status, marks)
 
 
 def _shares_by_name(analysis: Analysis) -> dict[str, Share]:
@@ -164,14 +181,17 @@ def nodes_grid(
     recounted = any("calls" in (node.status or "") for node in nodes)
     chosen = choose(columns, headings, [id for id in headings if recounted or "calls" not in id], style)
     rows = [
-        Row(node.name, node.name, values_of(chosen, Cells(node.name, node._asdict().get, headings)))
+        row_of(chosen, Cells(node.name, node._asdict().get, headings, node.marks.get))
         for node in budget.trim_list(nodes, max_rows)
     ]
     notes = [f"{metric.header}{' per run' if metric.over_runs else ''} of each node, largest changes first."]
     if metric.unit == "s":
         notes.append("A change within the larger IQR is noise; with single calls it is unsure.")
     caption = " ".join(notes + _conditions(variants))
+    has_peak = metric.id == "peak_bytes"
+    notes += [*([captions.PEAK] if has_peak else []), *captions.made_up(variants)]
     if rest := nodes[len(rows) :]:
         changed = sum(node.changed for node in rest)
         notes.append(f"Of {len(nodes):,} nodes, {len(rest):,} are left out; {changed:,} of those changed.")
-    return Grid([heading for heading, _ in chosen], rows, style, footer=notes, caption=caption)
+    grid = Grid([heading for heading, _ in chosen], rows, style, footer=notes, caption=caption)
+    return captions.annotated(grid, variants, has_peak=has_peak)

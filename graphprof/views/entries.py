@@ -49,7 +49,7 @@ def build(analysis: Analysis, *, once: bool, idle: bool) -> list[Entry]:
     recording = analysis.recording
     top = Entry("", [], [])
     first: dict[int, Entry] = {}
-    pending = [(top, analysis.root_paths)]
+    pending = [(top, [*analysis.root_paths, *analysis.apart_paths])]
     for parent, paths in pending:
         by_node: dict[int, list[int]] = {}
         for path in paths:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from graphprof.core.marks import Mark
 from graphprof.core.metrics import METRICS, Adds, Better
 from graphprof.views.style import Style
 
@@ -42,6 +43,8 @@ class Row(NamedTuple):
     bar: float = 0.0  # Its part of the time or else of the compute, from 0 to 1.
     muted: bool = False  # An op or an accounting row.
     best: frozenset[int] = frozenset()
+    marks: Mapping[int, Mark] = {}  # By column, for the values that are not exact.
+    made_up: bool = False  # Its figures are for a made-up input.
 
 
 class Grid(NamedTuple):
@@ -54,6 +57,8 @@ class Grid(NamedTuple):
     name_header: str = "Name"
     rooted: bool = False  # The first row holds the whole, so only a paper needs the totals as well.
     floats: bool = True  # Whether LaTeX gives it a float and its caption unasked.
+    gaps: Sequence[str] = ()  # The first lines of the footer, which stand out.
+    caveats: Sequence[str] = ()  # Sentences that end every caption, the user's own too.
 
     @property
     def shown_totals(self) -> Sequence[Row]:

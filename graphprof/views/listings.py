@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from graphprof.core.analysis import Analysis, Value, add_costs
+from graphprof.core.analysis import Analysis, Value
+from graphprof.core.marks import Mark, mark_of_sum
 from graphprof.core.merge import add_values
-from graphprof.core.metrics import METRICS, percent
+from graphprof.core.metrics import METRICS, marks_of, percent
 from graphprof.core.recording import OpCount
+from graphprof.core.sums import add_costs
 from graphprof.views.entries import in_execution_order
 from graphprof.views.grid import METRIC_HEADINGS, Heading
 
@@ -21,6 +23,7 @@ class Item(NamedTuple):
     name: str
     values: dict[str, Value]  # By column id. One that is missing is unknown.
     weight: float = 0  # The heaviest items stay when not all fit.
+    marks: Mapping[str, Mark] = {}
 
 
 class Listing(NamedTuple):
@@ -40,11 +43,19 @@ def add_up(name: str, items: Sequence[Item], listing: Listing) -> Item:
         if heading.adds == "sum" or (heading.adds == "inclusive" and not listing.nested):
             known = [value for item in items if isinstance(value := item.values.get(id), int | float)]
             sums[id] = sum(known) if known else None
-    return Item(name, sums)
+    return Item(name, sums, marks={id: mark_of_sum(item.marks.get(id, "") for item in items) for id in sums})
 
 
-def _with_total(listing: Listing) -> Listing:
-    return listing._replace(totals=[add_up("Total", listing.items, listing)])
+def _with_total(analysis: Analysis, listing: Listing, pct: str) -> Listing:
+    """Each item is exact, but their total lacks what the report missed, and so its percentages are too high."""
+    total = add_up("Total", listing.items, listing)
+    if analysis.marks:
+        marks = marks_of(analysis.whole, {id: value for id, value in total.values.items() if id != pct})
+        total = total._replace(marks=marks)
+        total.values.update({id: None for id in marks if total.values[id] == 0})
+        of_items = {pct: METRICS[pct].percent_mark("", analysis.whole)}
+        listing = listing._replace(items=[item._replace(marks=of_items) for item in listing.items])
+    return listing._replace(totals=[total])
 
 
 def _with_device_totals(listing: Listing) -> Listing:
@@ -72,7 +83,8 @@ class _Executed(NamedTuple):
 
 
 def _executed_ops(analysis: Analysis) -> Iterator[_Executed]:
-    stack: list[int | _Executed] = [*reversed(analysis.root_paths)]  # Paths that are yet to be opened, and ops.
+    tops = analysis.counted([path for path in analysis.top_paths if analysis.metered_calls[path]])
+    stack: list[int | _Executed] = [*reversed(tops)]  # Paths that are yet to be opened, and ops.
     while stack:
         step = stack.pop()
         if isinstance(step, _Executed):
@@ -102,21 +114,25 @@ def ops(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
             row.update(node=node.name, output_shape=first.op.output_shape)
         if first.op.known:
             row.update(macs=macs, net_macs=macs, flops=flops, net_flops=flops)
-            row["flops_pct"] = percent(cost.flops, analysis.whole.flops) or 0.0
+            if first.path not in analysis.apart:
+                row["flops_pct"] = percent(cost.flops, analysis.whole.flops) or 0.0
         items.append(Item(first.op.name, row, flops))
     headings = _headings(_NODE, "output_shape", "flops", "calls", "macs", "net_macs", "net_flops", "flops_pct")
     default = [*([] if grouped else ["node", "output_shape"]), "calls", "macs", "flops", "flops_pct"]
     note = f"{len(executed):,} rows are grouped by op; fold=False lists each." if grouped and fold is None else ""
-    return _with_total(Listing(items, headings, default, sort="flops" if grouped else "order", note=note))
+    listing = Listing(items, headings, default, sort="flops" if grouped else "order", note=note)
+    return _with_total(analysis, listing, "flops_pct")
 
 
 def params(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     _need(analysis.weighed, "params", _METER)
     recording, items = analysis.recording, []
+    never_ran = {weight.names for weight in analysis.audit.never_ran}
     for weight in recording.weights or ():
         if weight.kind == "buffer":
             continue
-        state = [weight.kind, *([] if weight.used else ["never ran"]), *(f"also {name}" for name in weight.names[1:])]
+        unused = "never ran" if weight.names in never_ran else "not seen to run"
+        state = [weight.kind, *([] if weight.used else [unused]), *(f"also {name}" for name in weight.names[1:])]
         row: dict[str, Value] = {
             "node": recording.nodes[weight.nodes[0]].name,
             "shape": weight.shape,
@@ -132,7 +148,8 @@ def params(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
     sizes = ("params", "net_params", "params_pct", "trainable_params", "effective_params", "param_bytes")
     headings = _headings(_NODE, Heading("shape", "Shape", "shape"), *sizes, _STATE)
     pruned = ["effective_params"] if analysis.whole.size("pruned") else []
-    return _with_total(Listing(items, headings, ["shape", "params", *pruned, "params_pct", "param_bytes", "state"]))
+    default = ["shape", "params", *pruned, "params_pct", "param_bytes", "state"]
+    return _with_total(analysis, Listing(items, headings, default), "params_pct")
 
 
 def calls(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
@@ -151,7 +168,7 @@ def _calls_by_shape(analysis: Analysis) -> Listing:
         share = analysis.share(node, paths)
         row = {column: METRICS[column].read(share) for column in columns}
         row["input_shape"] = shapes or None
-        items.append(Item(analysis.recording.nodes[node].name, row, share.net.ns))
+        items.append(Item(analysis.recording.nodes[node].name, row, share.net.ns, marks_of(share, row)))
     shaped = ["input_shape"] if any(shapes for _, shapes in groups) else []
     default = [*shaped, "device", "calls", "p50_s", "net_s", "net_pct"]
     return Listing(items, _headings("input_shape", *columns), default, sort="net_s", nested=True)
@@ -160,9 +177,11 @@ def _calls_by_shape(analysis: Analysis) -> Listing:
 def _single_calls(analysis: Analysis) -> Listing:
     recording = analysis.recording
     _need(bool(recording.timeline), "calls", "single calls come from the kept runs, and none was kept")
-    whole_ns = sum(run.duration_ns for run in recording.timeline)
-    items = []
-    for number, run in enumerate(recording.timeline, 1):
+    whole_ns = sum(run.duration_ns for run in recording.timeline if run.path[0] not in analysis.apart)
+    items, number = [], 0
+    for run in recording.timeline:
+        is_run = run.path[0] not in analysis.apart
+        number += is_run
         for span in sorted(range(len(run.path)), key=run.start_ns.__getitem__):
             path = recording.paths[run.path[span]]
             node = recording.nodes[path.node]
@@ -170,20 +189,22 @@ def _single_calls(analysis: Analysis) -> Listing:
                 "type": node.type,
                 "device": node.device,
                 "input_shape": path.shapes or None,
-                "run": number,
+                "run": number if is_run else None,
                 "track": run.tracks[run.track[span]].name,
                 "errors": int(run.failed[span]),
                 "start_s": (run.start_ns[span] - run.start_ns[0]) / 1e9,
                 "total_s": (run.end_ns[span] - run.start_ns[span]) / 1e9,
                 "net_s": run.net_ns[span] / 1e9,
-                "net_pct": percent(run.net_ns[span], whole_ns) or 0.0,
+                "net_pct": (percent(run.net_ns[span], whole_ns) or 0.0) if is_run else None,
             }
-            items.append(Item(node.name, row, run.net_ns[span]))
+            times = {id: row[id] for id in ("total_s", "net_s", "net_pct")}
+            marks = marks_of(analysis.share(path.node, [run.path[span]]), times) if analysis.marks else {}
+            items.append(Item(node.name, row, run.net_ns[span], marks))
     own = Heading("run", "Run", "count"), Heading("track", "Track", "text"), Heading("start_s", "Start", "s")
     headings = _headings("type", "device", "input_shape", *own, "errors", "total_s", "net_s", "net_pct")
     shaped = ["input_shape"] if any(path.shapes for path in recording.paths) else []
     default = [*shaped, "device", "run", "start_s", "total_s", "net_s", "net_pct"]
-    note = f"The calls of the last {len(recording.timeline):,} of {recording.runs:,} runs."
+    note = f"The calls of the last {number:,} of {recording.runs:,} runs."
     return Listing(items, headings, default, note=note, nested=True)
 
 

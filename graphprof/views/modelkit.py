@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphprof.core.metrics import METRICS, Metric
 from graphprof.core.totals import Results
-from graphprof.views import footer, nodes
+from graphprof.views import captions, footer, nodes
 from graphprof.views.grid import Grid, Heading, Row
 from graphprof.views.request import Request
 from graphprof.views.style import Style
@@ -45,14 +45,21 @@ def modelkit_grid(results: Results, request: Request) -> Grid:
     columns = _TIMED + (_METERED if analysis.metered else [])
     request = request._replace(view="flat", sort="total_s" if analysis.timed else "flops")
     selection = nodes.select(analysis, request, extras=False)
-    rows = [
-        Row(line.entry.name, nodes.label_of(line, full=True, typed=False), [column.read(line) for column in columns])
-        for line in selection.lines
-    ]
+    rows = [_row(line, columns) for line in selection.lines]
     notes = [selection.note] if selection.note else []
     if analysis.metered:
-        notes.append(f"Compute and memory are per run; {footer.convention(analysis)}.")
-        notes += footer.unknown_ops(results.totals)
+        notes.append(f"Compute and memory are per run, and the peak leaves weights out; {footer.convention(analysis)}.")
+    if results.recording.made_up_input:
+        notes.append(captions.MADE_UP)
+    notes += footer.apart(analysis)
     headings = [Heading(column.header, column.header, column.metric.unit) for column in columns]
-    caption = " ".join(footer.conditions(results))
-    return Grid(headings, rows, Style(units="raw"), footer=notes, caption=caption, floats=False)
+    caption = " ".join(captions.conditions(results))
+    grid = Grid(headings, rows, Style(units="raw"), footer=notes, caption=caption, floats=False)
+    return captions.annotated(grid, {"": results}, has_peak=analysis.metered)
+
+
+def _row(line: nodes.Line, columns: list[_Column]) -> Row:
+    values = [column.read(line) for column in columns]
+    marks = {at: column.metric.mark(line.share) for at, column in enumerate(columns) if values[at] is not None}
+    label = nodes.label_of(line, full=True, typed=False)
+    return Row(line.entry.name, label, values, marks={at: mark for at, mark in marks.items() if mark})

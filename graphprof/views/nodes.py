@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from graphprof.core.analysis import Analysis, Cost, Share, add_costs
+from graphprof.core.analysis import Analysis, Share
 from graphprof.core.metrics import METRICS
 from graphprof.core.recording import NO_PARENT
+from graphprof.core.sums import Cost, add_costs
 from graphprof.views import budget, entries, folding
 from graphprof.views.columns import Cells, Order, cells_of, matcher
 from graphprof.views.entries import Entry
@@ -54,24 +55,24 @@ def select(analysis: Analysis, request: Request, *, extras: bool = True) -> Sele
         entries.add_ops(analysis, tops, (max_rows or budget.MAX_ROWS) - len(kept), depth)
 
     shown = entries.walk(tops)
-    owners, nets = _assign(analysis, shown)
-    shares = {entry: _share(analysis, entry, nets[entry]) for entry in shown}
+    owners, shares = _assign(analysis, shown)
     lines = _lines(tops, shares, order if request.sort and not flat else None)
     if flat:
         lines = [Line(line.entry, 0, line.share) for line in lines]
         lines = order.sorted(lines, lambda line: cells_of(line.entry.name, line.share))
+        lines.sort(key=lambda line: not line.share.in_runs)
     left_out = len(folded) - sum(entry.kind == "node" for entry in shown)
     return Selection(lines, owners, _note(len(built), len(built) - len(kept), len(kept) - len(folded), left_out))
 
 
 def _lines(tops: list[Entry], shares: dict[Entry, Share], order: Order | None) -> list[Line]:
-    """Depth first. With an order, siblings are sorted, and the row for those left out stays last."""
+    """Depth first. With an order, siblings are sorted, but calls in no run and the row for those left out stay last."""
 
     def arranged(siblings: list[Entry]) -> list[Entry]:
         if order is None:
             return siblings
-        rest = [entry for entry in siblings if entry.kind == "rest"]
-        return order.sorted(siblings[: len(siblings) - len(rest)], lambda e: cells_of(e.name, shares[e])) + rest
+        ordered = order.sorted(siblings, lambda entry: cells_of(entry.name, shares[entry]))
+        return sorted(ordered, key=lambda entry: (entry.kind == "rest", not shares[entry].in_runs))
 
     lines = []
     stack = [(entry, 0) for entry in reversed(arranged(tops))]
@@ -91,37 +92,43 @@ def _entry_test(analysis: Analysis, matches: Callable[[Cells], bool]) -> Callabl
     return keeps
 
 
-def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[Entry, Cost]]:
+def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[Entry, Share]]:
     """Give each cost to its own row, or else to the nearest row above it."""
     if not shown:
         return [], {}
     by_path = {path: entry for entry in shown if entry.kind != "op" for path in entry.paths}
     costs: dict[Entry, list[Cost]] = {entry: [] for entry in shown}
+    paths_of: dict[Entry, list[int]] = {entry: [] for entry in shown}
+    nodes_of: dict[Entry, list[int]] = {entry: [] for entry in shown}
     owners: list[Entry] = []
-    for index, (parent, cost) in enumerate(zip(analysis.parent_of, analysis.own, strict=True)):
+    for index, parent in enumerate(analysis.parent_of):
         owners.append(by_path.get(index) or (shown[0] if parent == NO_PARENT else owners[parent]))
-        costs[owners[index]].append(cost)
+        paths_of[owners[index]].append(index)
+        nodes_of[owners[index]].append(analysis.node_of[index])
     for entry in shown:
         if entry.op is not None:
             cost = analysis.op_cost(entry.op, entry.paths[0])
             costs[entry].append(cost)
             costs[owners[entry.paths[0]]].append(Cost(macs=-cost.macs, flops=-cost.flops))
+    params = dict.fromkeys(shown, 0)
     if analysis.weighed:
         by_node = {node: entry for entry in reversed(shown) for node in entry.nodes}
-        params, owned = dict.fromkeys(shown, 0), analysis.owned_params
         for node in analysis.dag.top_down:
             if node not in by_node:
                 paths, parents = analysis.paths_of[node], analysis.dag.parents[node]
                 by_node[node] = owners[paths[0]] if paths else by_node[parents[0]] if parents else shown[0]
-            params[by_node[node]] += owned[node]
-        for entry, amount in params.items():
-            costs[entry].append(Cost(params=amount))
-    return owners, {entry: add_costs(parts) for entry, parts in costs.items()}
+                nodes_of[by_node[node]].append(node)
+            params[by_node[node]] += analysis.owned_params[node]
+    shares = {}
+    for entry, parts in costs.items():
+        shares[entry] = _share(analysis, entry, add_costs([analysis.own_cost(paths_of[entry], params[entry]), *parts]))
+        shares[entry].hidden = nodes_of[entry]
+    return owners, shares
 
 
 def _share(analysis: Analysis, entry: Entry, net: Cost) -> Share:
     if entry.op is not None:
-        return analysis.op_share(entry.op, net)
+        return analysis.op_share(entry.op, entry.paths[0], net)
     return Share(analysis, entry.nodes, entry.paths, net, mixed=entry.kind == "rest")
 
 
@@ -139,7 +146,8 @@ def label_of(line: Line, *, full: bool, typed: bool) -> str:
     kind = METRICS["type"].read(line.share) if typed else None
     copies = len(entry.nodes) if full else entry.repeats
     tags = [*([str(kind)] if kind and kind != text else []), *([f"x{copies}"] if copies > 1 else [])]
-    return f"{text} ({' '.join(tags)})" if tags else text
+    text = f"{text} ({' '.join(tags)})" if tags else text
+    return text if line.share.in_runs or line.depth else f"{text}, in no run"
 
 
 def default_columns(analysis: Analysis, flat: bool) -> list[str]:
@@ -154,6 +162,7 @@ def default_columns(analysis: Analysis, flat: bool) -> list[str]:
         "p50_s": timed,
         "p95_s": timed and not metered,
         "first_item_s": any(timing.streams for timing in timings),
+        **dict.fromkeys(["prompt_tokens", "new_tokens"], any(path.tokens.generations for path in recording.paths)),
         "total_s": timed and not metered,
         "total_pct": timed,
         "net_pct": timed,

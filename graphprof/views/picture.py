@@ -10,9 +10,10 @@ from graphprof.core.critical import critical_below, is_critical
 from graphprof.core.graph import Edge
 from graphprof.core.metrics import METRICS, percent
 from graphprof.core.recording import NO_PARENT
+from graphprof.views import captions, footer
 from graphprof.views.nodes import Line, Selection, label_of, select
 from graphprof.views.request import Request
-from graphprof.views.units import human
+from graphprof.views.units import PLAIN_SIGNS, human
 
 _COLD, _HOT = (255, 247, 236), (239, 101, 72)
 
@@ -35,6 +36,7 @@ class Picture(NamedTuple):
     boxes: list[Box]
     arrows: list[Arrow]
     legend: str
+    caveats: list[str]  # What the report missed, and whether its input was made up.
 
 
 @dataclass
@@ -59,7 +61,10 @@ def make_picture(analysis: Analysis, request: Request) -> Picture:
         route = f"the {'critical path' if analysis.timed else 'chain'} through the costliest calls"
 
     whole = analysis.root_ns if analysis.timed else analysis.whole.flops
-    nets = [line.share.net.ns if analysis.timed else line.share.net.flops for line in selection.lines]
+    nets = [
+        line.share.net.run_ns if analysis.timed else line.share.net.flops * line.share.in_runs
+        for line in selection.lines
+    ]
     hottest = max(nets) or 1
     boxes = [
         _box(line, percent(net, whole) or 0, net / hottest) for line, net in zip(selection.lines, nets, strict=True)
@@ -67,7 +72,8 @@ def make_picture(analysis: Analysis, request: Request) -> Picture:
     arrows = [Arrow(*edge, calls.count, edge in marked) for edge, calls in edges.items()]
     measure = "time" if analysis.timed else "FLOPs"
     legend = f"Colour: net share of the {measure}. Numbers on edges: calls. Bold: {route}. {selection.note}"
-    return Picture(boxes, arrows, legend.strip())
+    made_up = [captions.MADE_UP] if analysis.recording.made_up_input else []
+    return Picture(boxes, arrows, legend.strip(), [*footer.gaps(analysis), *made_up])
 
 
 def _edges(analysis: Analysis, selection: Selection) -> dict[Edge, _Calls]:
@@ -100,10 +106,15 @@ def _heaviest_chain(edges: dict[Edge, _Calls]) -> set[Edge]:
 
 
 def _box(line: Line, net_pct: float, heat: float) -> Box:
-    entry = line.entry
-    figures = [f"net {human(net_pct, '%')}%"]
-    if macs := METRICS["macs"].number(line.share):
-        figures.append(human(macs, "amount") + ("MACs" if macs >= 999.5 else " MACs"))
+    entry, share = line.entry, line.share
+    net, pct = (METRICS[id] for id in (("net_s", "net_pct") if share.analysis.timed else ("net_flops", "flops_pct")))
+    if not share.in_runs or net.read(share) is None:
+        figures = ["net -"]
+    else:
+        figures = [f"net {PLAIN_SIGNS[pct.percent_mark(net.mark(share), share.analysis.whole)]}{human(net_pct, '%')}%"]
+    if macs := METRICS["macs"].number(share):
+        sign = PLAIN_SIGNS[METRICS["macs"].mark(share)]
+        figures.append(sign + human(macs, "amount") + ("MACs" if macs >= 999.5 else " MACs"))
     fill = "#" + "".join(f"{round(cold + (hot - cold) * heat):02x}" for cold, hot in zip(_COLD, _HOT, strict=True))
     label = entry.label if entry.kind == "rest" else label_of(line, full=False, typed=False)
     return Box(entry.name, label, ", ".join(figures), fill)

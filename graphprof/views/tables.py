@@ -8,8 +8,8 @@ from graphprof.core.analysis import Analysis
 from graphprof.core.errors import check_choice
 from graphprof.core.metrics import METRICS
 from graphprof.core.totals import Results
-from graphprof.views import budget, footer, nodes
-from graphprof.views.columns import Cells, Order, cells_of, choose, matcher, values_of
+from graphprof.views import budget, captions, footer, nodes
+from graphprof.views.columns import Cells, Order, cells_of, choose, matcher, row_of
 from graphprof.views.grid import METRIC_HEADINGS, Grid, Heading, Row
 from graphprof.views.listings import LISTINGS, Item, Listing, add_up
 from graphprof.views.request import VIEWS, Request
@@ -27,8 +27,8 @@ def make_grid(results: Results, request: Request, style: Style) -> Grid:
         grid = _list_grid(LISTINGS[request.view](results.analysis, request.fold, request.max_rows), request, style)
     else:
         grid = _node_grid(results.analysis, request, style)
-    notes = [*filter(None, grid.footer), *footer.overview(results)]
-    return grid._replace(footer=notes, caption=footer.caption(results))
+    notes = [*filter(None, grid.footer), *footer.figures(results)]
+    return captions.annotated(grid._replace(footer=notes, caption=captions.caption(results)), {"": results})
 
 
 def _node_grid(analysis: Analysis, request: Request, style: Style) -> Grid:
@@ -40,18 +40,17 @@ def _node_grid(analysis: Analysis, request: Request, style: Style) -> Grid:
     typed = all(heading.id != "type" for heading, _ in chosen)
     bar = METRICS["total_pct" if analysis.timed else "flops_pct"]
     rows = [
-        Row(
-            line.entry.name,
-            nodes.label_of(line, full=flat, typed=typed),
-            values_of(chosen, cells_of(line.entry.name, line.share)),
-            line.depth,
+        row_of(chosen, cells_of(line.entry.name, line.share))._replace(
+            label=nodes.label_of(line, full=flat, typed=typed),
+            depth=line.depth,
             bar=(bar.number(line.share) or 0) / 100,
             muted=line.entry.kind != "node",
         )
         for line in selection.lines
     ]
-    totals = [Row("Total", "Total", values_of(chosen, cells_of("Total", analysis.whole)))] if rows else []
-    rooted = not flat and sum(not row.depth for row in rows) == 1
+    totals = [row_of(chosen, cells_of("Total", analysis.whole))] if analysis.root_paths else []
+    tops = [line for line in selection.lines if not line.depth]
+    rooted = not flat and len(tops) == 1 and tops[0].share.in_runs
     return Grid([heading for heading, _ in chosen], rows, style, totals, [selection.note], rooted=rooted)
 
 
@@ -59,10 +58,10 @@ def _list_grid(listing: Listing, request: Request, style: Style) -> Grid:
     chosen = choose(request.columns, listing.headings, listing.default, style)
 
     def cells(item: Item) -> Cells:
-        return Cells(item.name, item.values.get, listing.headings)
+        return Cells(item.name, item.values.get, listing.headings, item.marks.get)
 
     def row(item: Item, muted: bool = False) -> Row:
-        return Row(item.name, item.name, values_of(chosen, cells(item)), muted=muted)
+        return row_of(chosen, cells(item))._replace(muted=muted)
 
     everything = items = listing.items
     if request.where is not None:

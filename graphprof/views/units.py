@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import math
 
+from graphprof.core.marks import Mark
 from graphprof.views.grid import Cell
 
 MISSING = "-"
+# What goes before a figure that is not exact. Plain text keeps to ASCII, which any stream can take.
+PLAIN_SIGNS: dict[Mark, str] = {"": "", "lower": ">=", "upper": "<=", "estimate": "~"}
+SIGNS: dict[Mark, str] = {"": "", "lower": "\u2265", "upper": "\u2264", "estimate": "\u2248"}
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 SCALES = {
     "s": [(1e-9, "ns"), (1e-6, "us"), (1e-3, "ms"), (1.0, "s")],

@@ -21,10 +21,11 @@ for (const [name, label, depth, muted, values, cells] of data.rows) {
   parent.children.push(row);
   rows.push(row);
 }
-for (const [, column] of data.measures) {
-  whole.values[column] = whole.children.reduce((sum, row) => sum + row.values[column], 0);
-}
-const amount = (row) => row.values[$("#measure").value] || 0;
+// Calls that were in no run stay out of the flame chart and the shares, unless there are no others.
+const runs = whole.children.slice(0, data.runs || undefined);
+for (const row of rows) row.apart = row.parent === whole ? !runs.includes(row) : row.parent.apart;
+for (const [, column] of data.measures) whole.values[column] = runs.reduce((sum, row) => sum + row.values[column], 0);
+const amount = (row) => (!row.apart && row.values[$("#measure").value]) || 0;
 const share = (row) => amount(row) / (amount(whole) || 1);
 
 // The graph: a column for each level, leaves stacked in order, and each caller level with its callees.
