@@ -97,6 +97,14 @@ def test_a_write_that_no_op_shows_is_a_gap():
 
 
 @doors
+def test_what_a_function_collects_is_left_to_it(door):
+    model, results = nn.LazyLinear(1), []
+    door(lambda x: results.append(model(x).shape), X)
+    assert len(results) >= 2
+    assert model.has_uninitialized_params()
+
+
+@doors
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_training_step_leaves_weights_gradients_and_optimizer_alone(door, trained):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))

@@ -22,7 +22,7 @@ from graphprof.oneshot.inputs import Arguments, arguments_of, items_of
 from graphprof.oneshot.latency import Schedule
 from graphprof.oneshot.runs import record_runs
 from graphprof.oneshot.state import Keeper
-from graphprof.oneshot.subject import Subject, modules_in, needs_arguments, subject_of
+from graphprof.oneshot.subject import modules_in, needs_arguments, subject_of
 from graphprof.oneshot.work import models_of
 from graphprof.options import checked_options
 from graphprof.report import Report
@@ -137,16 +137,18 @@ def _measure(
 
     checked = checked_options(**settings)
     grad = torch.is_grad_enabled() if mode == "as-is" else mode == "train"
-
     replayed: dict[int, list[object]] = {}
+    # Of what a function names, only models and optimizers are put back. Its other variables are the program's.
+    ignored, named = ([root], vars(root).values()) if entry == FUNCTION_CALL else ([], ())
+    optimizers = [value for value in named if issubclass(type(value), torch.optim.Optimizer)]
 
     def record(grad: bool) -> Recording:
-        keeper = Keeper(_TRAINING[mode], [checked.clock])
+        keeper = Keeper(_TRAINING[mode], [checked.clock, *ignored])
         # The patches come off before the models are put back, which then compare as they are.
         with keeper.preserving(), closing(Attachment.of(subject.model, checked)) as attachment:
             attachment.tracer.one_run_at_a_time = True
             nodes = attachment.catalog.nodes
-            keeper.add(_state_holders(subject, models_of(nodes)))
+            keeper.add(models_of(nodes) + optimizers)
             made_up, given = "", items
             if (made := _made_up(root, entry, nodes, arguments, input_shape, dtype)) is not None:
                 made_up, given = describe_arguments(*made), [(made[0], {**arguments[1], **made[1]})]
@@ -162,15 +164,6 @@ def _measure(
         if mode == "as-is":
             raise RuntimeError(f'the model needs grad, which is off, and mode="as-is" keeps it so ({error})') from error
     return Report(record(True))  # It differentiates as it predicts, as a model of forces does.
-
-
-def _state_holders(subject: Subject, models: list[object]) -> list[object]:
-    """Of what a function names, only models and optimizers are put back. Its other variables are the program's."""
-    holder, method = subject.calls[0]
-    if method != FUNCTION_CALL:
-        return models
-    optimizers = [value for value in vars(holder).values() if isinstance(value, torch.optim.Optimizer)]
-    return [model for model in models if model is not holder] + optimizers
 
 
 def _made_up(
