@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from graphprof.attachment import Attachment
 from graphprof.core.errors import check_choice
 from graphprof.core.recording import Recording
 from graphprof.discovery.adapters import names_of
@@ -25,6 +24,7 @@ from graphprof.oneshot.state import Keeper
 from graphprof.oneshot.subject import modules_in, needs_arguments, subject_of
 from graphprof.oneshot.work import models_of
 from graphprof.options import checked_options
+from graphprof.remote import attach
 from graphprof.report import Report
 from graphprof.tracing.shapes import describe_arguments
 
@@ -145,7 +145,7 @@ def _measure(
     def record(grad: bool) -> Recording:
         keeper = Keeper(_TRAINING[mode], [checked.clock, *ignored])
         # The patches come off before the models are put back, which then compare as they are.
-        with keeper.preserving(), closing(Attachment.of(subject.model, checked)) as attachment:
+        with keeper.preserving(), closing(attach(subject.model, checked)) as attachment:
             attachment.tracer.one_run_at_a_time = True
             nodes = attachment.catalog.nodes
             keeper.add(models_of(nodes) + optimizers)

@@ -18,6 +18,7 @@ from graphprof.discovery.functions import FUNCTION_CALL, by_name, holder_of, nam
 from graphprof.discovery.kinds import Kind
 from graphprof.discovery.roots import are_roots, no_entry
 from graphprof.oneshot.inputs import Arguments
+from graphprof.tracing.objects import is_mutable_class
 
 # The methods that take a whole request come before those that are usually one step of it.
 _CUSTOMARY = ("__call__", "predict", "invoke", "generate", "infer", "rerank", "embed", "encode", "transform", "forward")
@@ -36,7 +37,8 @@ def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
         model, method = model.__self__, model.__name__
     kind = Kind(type(model))
     plain = isinstance(model, FunctionType | BuiltinFunctionType | MethodType | functools.partial)
-    if plain or (callable(model) and not kind.may_be_model and not isinstance(model, type)):
+    takes_patch = kind.may_be_model and is_mutable_class(type(model))  # A Cython type does not.
+    if plain or (callable(model) and not takes_patch and not isinstance(model, type)):
         if method is not None:
             raise ValueError(f"a function has no method {method!r}: leave `method` out")
         holder = holder_of(model, arguments)
