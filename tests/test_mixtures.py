@@ -11,9 +11,9 @@ EXPERT = 6 * 7 + 7 + 7 * 6 + 6
 
 
 def idle_and_gaps(model, x=X, **options):
-    report = graphprof.summary(model, x, **options)
-    gaps = [gap.node for gap in report.totals.gaps]
-    return None if gaps else sum(weight.idle for weight in report._recording.weights), gaps
+    totals = graphprof.summary(model, x, **options).totals
+    idle = None if totals.active_params is None else totals.params - totals.active_params
+    return idle, [gap.node for gap in totals.gaps]
 
 
 def expert(hidden=7):
