@@ -47,6 +47,7 @@ def built(name, **settings):
         ),
         ("Speech2TextModel", {**SEQ2SEQ, "conv_channels": 8}, "float32[1, 100, 80], int64[1, 128]"),
         ("XLNetModel", {"d_model": 8, "n_layer": 1, "n_head": 2, "d_inner": 8, "vocab_size": 50}, "int64[1, 128]"),
+        ("RobertaModel", {**TEXT, "pad_token_id": 1}, "int64[1, 10]"),
         ("BartForSequenceClassification", SEQ2SEQ, "int64[1, 128], int64[1, 128]"),
         ("LlavaModel", {**TOWERS, "image_token_index": 50}, "int64[1, 12]"),
     ],
@@ -60,6 +61,20 @@ def test_both_towers_are_counted_as_with_a_real_input():
     model = built("CLIPModel", **TOWERS)
     real = {"input_ids": torch.ones(1, 12, dtype=torch.int64), "pixel_values": torch.ones(1, 3, 16, 16)}
     assert graphprof.summary(model).totals.macs == graphprof.summary(model, kwargs=real).totals.macs
+
+
+def test_another_method_gets_the_inputs_that_it_names():
+    assert guessed(built("CLIPModel", **TOWERS), method="get_image_features") == "float32[1, 3, 16, 16]"
+
+
+def test_a_lazy_layer_states_no_size():
+    assert graphprof.summary(nn.LazyLinear(3), input_shape=(1, 2)).totals.macs == 6
+    with pytest.raises(ValueError, match="cannot guess"):
+        graphprof.summary(nn.LazyConv2d(3, 1))
+
+
+def test_a_recurrent_cell_gets_one_step():
+    assert guessed(nn.LSTMCell(3, 4)) == "float32[1, 3]"
 
 
 def test_a_model_that_holds_a_transformer_follows_its_config():

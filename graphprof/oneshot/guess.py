@@ -11,14 +11,18 @@ import torch
 from torch import nn
 
 from graphprof.oneshot.inputs import Arguments
-from graphprof.oneshot.stated import TOKENS, Shape, Stated, named_shapes, parameters_of, timm_image, tokens
+from graphprof.oneshot.stated import AS_FORWARD, TOKENS, Shape, Stated, named_shapes, parameters_of, timm_image, tokens
 
 _INTEGERS = ("_ids", "_mask", "bbox", "spatial_shapes")
 _CONVOLUTION_SIZES = {nn.Conv1d: (1024,), nn.Conv2d: (224, 224), nn.Conv3d: (16, 112, 112)}
 
 
+def _is_matrix(parameter: torch.Tensor | None) -> bool:
+    return parameter is not None and (nn.parameter.is_lazy(parameter) or parameter.dim() > 1)
+
+
 def _first_layer(modules: Sequence[nn.Module]) -> nn.Module | None:
-    return next((m for m in modules if any(p is not None and p.dim() > 1 for p in m._parameters.values())), None)
+    return next((m for m in modules if any(map(_is_matrix, m._parameters.values()))), None)
 
 
 def _layers(model: object, modules: Sequence[nn.Module]) -> list[nn.Module]:
@@ -81,9 +85,9 @@ def make_up(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype
 
 def guess_shape(model: object, method: str) -> Any:
     """The input shape that a model states or that its first layer suggests, or None."""
-    if not isinstance(model, nn.Module) or method not in ("__call__", "forward", "generate"):
+    if not isinstance(model, nn.Module):
         return None
-    if shapes := named_shapes(model, method):
+    if (shapes := named_shapes(model, method)) or method not in AS_FORWARD:
         return shapes
     first: Any = _first_layer(_layers(model, ()))
     required = sum(parameters_of(model).values())
@@ -91,11 +95,13 @@ def guess_shape(model: object, method: str) -> Any:
     if required <= 1 and (image := timm_image(up_to_first)):
         return (1, *image)
     width = getattr(first, "input_size", None) or getattr(first, "embed_dim", None)
+    if isinstance(first, nn.RNNCellBase):
+        return (1, width)
     if width and hasattr(first, "batch_first"):
         sequence = (1, TOKENS, width) if first.batch_first else (TOKENS, 1, width)
         # Attention takes a query, a key and a value, and a decoder takes a target and a memory.
         return [sequence] * required if required > 1 and isinstance(first, nn.MultiheadAttention) else sequence
-    if required > 1:
+    if required > 1 or isinstance(first, nn.modules.lazy.LazyModuleMixin):
         return None
     for kind, sizes in _CONVOLUTION_SIZES.items():
         if isinstance(first, kind):

@@ -14,6 +14,7 @@ from graphprof.discovery.functions import signature_of
 
 Shape = tuple[int, ...]
 TOKENS = 128
+AS_FORWARD = ("__call__", "forward", "generate")  # The methods that take what `forward` does.
 _SIDE = 224
 _FRAMES = 16
 _SPECTROGRAM_FRAMES = 100  # One second.
@@ -89,7 +90,11 @@ def timm_image(modules: Iterable[nn.Module]) -> Shape | None:
 
 def tokens(stated: Stated) -> Shape:
     keys = "max_position_embeddings", "max_target_positions", "max_seq_len", "context_length"
-    return 1, min(TOKENS, *(stated.size(key, part="text", default=TOKENS) for key in keys))
+    limit = min(filter(None, (stated.size(key, part="text") for key in keys)), default=0)
+    for table in stated.modules:  # RoBERTa and its heirs count positions from after that of the padding.
+        if isinstance(table, nn.Embedding) and table.num_embeddings == limit and table.padding_idx is not None:
+            return 1, min(TOKENS, max(limit - table.padding_idx - 1, 1))
+    return 1, min(TOKENS, limit or TOKENS)
 
 
 def _image(stated: Stated) -> Shape:
@@ -161,26 +166,26 @@ def _rule(name: str) -> Callable[[Stated], Shape] | None:
     return _SHAPES.get(name) or next((rule for known, rule in _SHAPES.items() if name.endswith(f"_{known}")), None)
 
 
-def parameters_of(model: nn.Module) -> dict[str, bool]:
-    """Whether each named parameter of `forward` is required. For a mere wrapper, those of what it wraps."""
+def parameters_of(model: nn.Module, method: str = "forward") -> dict[str, bool]:
+    """Whether each named parameter of a method is required. For a mere wrapper, those of what it wraps."""
     if hasattr(model, "main_input_name"):  # PEFT and torch.compile pass on the attributes of the model inside.
         model = next((module for module in model.modules() if hasattr(type(module), "main_input_name")), model)
     try:
-        parameters = signature_of(model.forward).parameters.values()
+        parameters = signature_of(getattr(model, method)).parameters.values()
     except (AttributeError, TypeError, ValueError):
         return {}
     named = {p.name: p.default is p.empty for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     inner = list(model.children())
     passes_on = not named and len(inner) == 1 and any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return parameters_of(inner[0]) if passes_on else named
+    return parameters_of(inner[0], method) if passes_on else named
 
 
 def named_shapes(model: nn.Module, method: str) -> dict[str, Shape] | None:
     """The shape of each input that the model needs, or None unless all their names are known."""
-    parameters = parameters_of(model)
+    parameters = parameters_of(model, "forward" if method in AS_FORWARD else method)
     names = [name for name, required in parameters.items() if required]
     content = [name for name in _CONTENT if name in parameters]
-    main = getattr(model, "main_input_name", None)
+    main = getattr(model, "main_input_name", None) if method in AS_FORWARD else None
     if not all(map(_rule, names)) or not (names or content or main in _CONTENT):
         return None
     stated = Stated(model)
