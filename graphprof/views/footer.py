@@ -52,6 +52,12 @@ def figures(results: Results) -> list[str]:
     return [*lines, *apart(analysis)] or ([] if analysis.recording.paths else ["Nothing has been recorded yet."])
 
 
+def with_caveats(results: Results) -> dict[str, str]:
+    """The configuration, for the formats that have no other place to say what a reader must know."""
+    caveats = {"input": "made up" * results.recording.made_up_input, "gaps": " ".join(gaps(results.analysis))}
+    return {**dict(results.recording.configuration), **{key: text for key, text in caveats.items() if text}}
+
+
 def convention(analysis: Analysis) -> str:
     text = f"1 MAC = {counted(analysis.recording.flops_per_mac, 'FLOP')}"
     return text + ("; attention counts the full square" if analysis.recording.attention else "")
