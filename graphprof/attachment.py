@@ -218,8 +218,11 @@ class Attachment:
         if self._meter and self._meter.open_blocks and self.tracer.active:
             self._meter.weigh()
 
-    def reset(self) -> None:
+    def reset_timings(self) -> None:
         self.tracer.log.reset(self.tracer.timed_run())
+
+    def reset(self) -> None:
+        self.reset_timings()
         with lock:
             self._sections.reset()
         self.gaps.clear()

@@ -35,12 +35,16 @@ def _is_shape(shape: object) -> bool:
     return isinstance(shape, tuple | list) and all(type(size) is int and size >= 0 for size in shape)
 
 
-def _integers(name: str, shape: Shape, dtype: torch.dtype, model: object, first: nn.Module | None) -> torch.Tensor:
+def _integers(
+    name: str, shape: Shape, dtype: torch.dtype, model: object, first: nn.Module | None, noise: torch.Generator
+) -> torch.Tensor:
     """Values that are valid as the model's tokens."""
     stated = Stated(model if name and isinstance(model, nn.Module) else nn.Module())
     sizes = [size for size in stated.values("vocab_size") if type(size) is int and size > 1]
     vocabulary = 2 if name == "token_type_ids" else min(sizes, default=getattr(first, "num_embeddings", 2))
-    ids = torch.randint(min(vocabulary, 1000, torch.iinfo(dtype).max), shape, dtype=dtype)
+    ids = torch.randint(
+        min(vocabulary, 1000, torch.iinfo(dtype).max), shape, dtype=dtype, generator=noise, device="cpu"
+    )
     # Classifiers on an encoder and a decoder read the end-of-sequence token, and need one in each row.
     if name == "input_ids" and any(stated.values("is_encoder_decoder")) and ids.dim() and dtype is torch.int64:
         end = stated.size("eos_token_id")
@@ -64,7 +68,7 @@ def make_up(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype
     first = _first_layer(layers)
     floats = (p.dtype for m in layers for p in m._parameters.values() if p is not None and p.is_floating_point())
     real = next(floats, torch.get_default_dtype())
-    tensors = []
+    tensors, noise = [], torch.Generator()  # Not the program's stream.
     for name, shape, kind in zip(input_shape if named else [""] * len(shapes), shapes, dtypes, strict=True):
         tokens = name.endswith(_INTEGERS) if named else isinstance(first, nn.Embedding | nn.EmbeddingBag)
         chosen = (torch.int64 if tokens else real) if kind is None else getattr(torch, str(kind), kind)
@@ -77,9 +81,9 @@ def make_up(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype
         elif name == "spatial_shapes" and len(input_shape.get("pixel_values", ())) == 3:  # A square of the patches.
             tensors.append(torch.full(shape, math.isqrt(input_shape["pixel_values"][1]), dtype=chosen))
         elif chosen.is_floating_point or chosen.is_complex:
-            tensors.append(torch.randn(shape).to(chosen))
+            tensors.append(torch.randn(shape, generator=noise, device="cpu").to(chosen))
         else:
-            tensors.append(_integers(name, shape, chosen, model, first))
+            tensors.append(_integers(name, shape, chosen, model, first, noise))
     return ((), dict(zip(input_shape, tensors, strict=True))) if named else (tuple(tensors), {})
 
 

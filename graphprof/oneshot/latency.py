@@ -109,8 +109,7 @@ class _Timer:
         return combined, timeline
 
     def _begin_pass(self) -> None:
-        tracer = self._attachment.tracer
-        tracer.log.reset(tracer.timed_run())
+        self._attachment.reset_timings()
         self._items = cycle(self._workload.items)
 
     def _tree(self) -> CallTree:

@@ -106,9 +106,13 @@ class PoolCollector(Collector):
         costly = {path: replace(timings[path], overhead_ns=timings[path].overhead_ns + ns) for path, ns in added}
         return {**timings, **costly}, timeline
 
+    def reset_timings(self) -> None:
+        super().reset_timings()
+        self._overhead_ns = Counter()
+
     def reset(self) -> None:
         super().reset()
-        self._sources, self._overhead_ns = {}, Counter()
+        self._sources = {}
 
 
 _collectors: list[PoolCollector] = []
