@@ -14,7 +14,8 @@ import graphprof
 diffusers = pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
 
-tiny_pipeline = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "diffusion.py"))["tiny_pipeline"]
+EXAMPLE = str(Path(__file__).parents[1] / "examples" / "diffusion.py")
+tiny_pipeline = runpy.run_path(EXAMPLE)["tiny_pipeline"]
 STEPS = 2
 SETTINGS = {"num_inference_steps": STEPS, "height": 16, "width": 16, "output_type": "np"}
 CALLS = {"text_encoder": 2, "unet": STEPS, "scheduler": STEPS, "vae": 1}  # The empty prompt is encoded too.
@@ -116,7 +117,7 @@ def test_stages_cost_what_their_models_do_however_they_are_offloaded(pipeline, o
     assert of_stages(report, "calls") == {name: 2 * calls for name, calls in CALLS.items()}
     assert (of_stages(report, "params"), of_stages(report, "macs")) == (params, macs)
     assert (report.totals.params, report.totals.macs) == (sum(params.values()), sum(macs.values()))
-    assert not report.totals.gaps
+    assert not report.totals.unknown_ops
     assert np.array_equal(draw(pipeline), expected)
 
 
@@ -142,3 +143,8 @@ def test_a_transformer_denoiser_is_a_stage_too(pipeline):
         "vae": 1,
     }
     assert not any(name.startswith("transformer.") for name in calls)
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(EXAMPLE, run_name="__main__")
+    assert "scheduler (EulerDiscreteScheduler)" in capsys.readouterr().out

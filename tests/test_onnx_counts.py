@@ -193,6 +193,29 @@ def test_fused_ops(node, flops):
     assert counted(session, ones(2, 3, 4)).flops == flops
 
 
+@pytest.mark.parametrize(("shape", "flops"), [((2, 64), 2.5), ((2, 64, 1), 2.5), ((2, 64, 2), 5)])
+def test_a_short_time_fourier_transform_costs_an_fft_and_a_window_for_each_frame(shape, flops):
+    graph = f"(float{list(shape)} x) => (float[2, 7, 16, 2] y) {{ y = STFT <onesided = 0> (x, step, window) }}"
+    assert counted(session_of(graph, step=8, window=ones(16)), ones(*shape)).flops == 2 * 7 * 16 * (flops * 4 + 1)
+
+
+def test_rotary_embedding_and_grid_sampling():
+    graph = """(float[1, 2, 3, 4] x, int64[1, 3] at, float[1, 5, 5, 2] grid) => (float[1, 2, 5, 5] y) {
+        h = com.microsoft.RotaryEmbedding (x, at, table, table) y = GridSample (h, grid) }"""
+    totals = counted(session_of(graph, table=ones(8, 2)), ones(1, 2, 3, 4), ones(1, 3, dtype="int64"), ones(1, 5, 5, 2))
+    assert (totals.params, totals.buffer_bytes, totals.flops) == (0, 64, 3 * 24 + 8 * 50)
+
+
+def test_a_quantized_lstm_has_the_parameters_and_macs_of_its_float_one(tmp_path):
+    from onnxruntime import quantization
+
+    model, x = nn.LSTM(4, 6), torch.randn(5, 2, 4)
+    (tmp_path / "float.onnx").write_bytes(exported(model, x))
+    quantization.quantize_dynamic(tmp_path / "float.onnx", tmp_path / "int8.onnx")
+    ours, original = counted(ort.InferenceSession(tmp_path / "int8.onnx"), x), graphprof.summary(model, x).totals
+    assert (ours.params, ours.macs) == (original.params, original.macs)
+
+
 def test_a_recurrent_layer_counts_the_real_lengths():
     graph = "(float[9, 2, 3] x, int32[2] n) => (float[1, 2, 5] h) { y, h = GRU <hidden_size = 5> (x, w, r, , n) }"
     session = session_of(graph, w=ones(1, 15, 3), r=ones(1, 15, 5))

@@ -5,6 +5,7 @@ import gc
 import sys
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -249,3 +250,9 @@ def test_random_shapes_make_the_count_an_estimate():
     session.run(None, {"x": ones(4000, 4)})  # From here on, a new session draws other numbers than this one.
     gaps = graphprof.summary(session, ones(4000, 4)).totals.gaps
     assert [gap.estimates for gap in gaps if gap.kind == "onnx"] == [("compute",)]
+
+
+def test_the_code_in_the_docs_runs(capsys):
+    page = (Path(__file__).parents[1] / "docs" / "onnx.md").read_text(encoding="utf-8")
+    exec(page.partition("```python")[2].partition("```")[0], {})
+    assert "Compute: 5,120 MACs" in capsys.readouterr().out

@@ -100,7 +100,7 @@ def _conv(weight: int, *added: int, transposed: bool = False) -> Formula:
 
 def _recurrent(gates: int, flops: int) -> Formula:
     def formula(s: Step) -> Cost:
-        ways, hidden = s.inputs[1][0], s.size(2) // s.inputs[2][0] // gates // s.attributes["hidden_size"]
+        ways, hidden = s.inputs[1][0], s.attributes["hidden_size"]
         steps = ways * (sum(s.inputs[4]) if s.given(4) else prod(s.inputs[0][:2]))
         return steps * gates * hidden * (s.inputs[0][2] + hidden), steps * hidden * (flops + 2 * gates * s.given(3))
 
@@ -174,7 +174,8 @@ def _grid_sample(s: Step) -> Cost | None:
 def _stft(s: Step) -> Cost:
     batch, frames, bins, _ = s.out
     length = s.inputs[3][0] if s.given(3) else s.size(2) or bins
-    return 0, round(batch * frames * length * (2.5 * s.inputs[0][-1] * log2(length) + s.given(2)))
+    is_complex = list(s.inputs[0][2:]) == [2]
+    return 0, round(batch * frames * length * ((5 if is_complex else 2.5) * log2(length) + s.given(2)))
 
 
 def _linear_model(s: Step) -> Cost:

@@ -54,6 +54,7 @@ class StatedCosts:
         self._open: dict[int, Call] = {}  # By the id of the span.
         self._caches: dict[Found, dict[Any, Any]] = {}
         self._counted: set[int] = set()
+        self._weighed: set[int] = set()
         self._gaps: set[Gap] = set()
 
     def on_start(self, span: Span, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
@@ -86,7 +87,9 @@ class StatedCosts:
             node = self._nodes[index]
             if (state := self._adapters[type(model := node.model())].weights) is None:
                 continue
-            for info in self._ask(node, state, model, _checked_weight, "parameters") or ():
+            if (infos := self._ask(node, state, model, _checked_weight, "parameters")) is not None:
+                self._weighed.add(index)
+            for info in infos or ():
                 name, key = f"{node.prefix}{info.name}", object() if info.identity is None else info.identity
                 if known := weights.get(key):
                     weights[key] = replace(known, names=(*known.names, name), nodes=(*known.nodes, index))
@@ -115,7 +118,7 @@ class StatedCosts:
         self._adapters.clear()
 
     def completed(self, recording: Recording) -> Recording:
-        nodes = (
-            replace(node, opaque=False) if at in self._counted else node for at, node in enumerate(recording.nodes)
-        )
+        """A model is no longer opaque once both its weights and its ops have been stated."""
+        seen = self._counted & self._weighed
+        nodes = [replace(node, opaque=False) if at in seen else node for at, node in enumerate(recording.nodes)]
         return replace(recording, nodes=tuple(nodes), gaps=tuple(sorted({*recording.gaps, *self._gaps})))
