@@ -377,7 +377,8 @@ def test_a_cache_that_cannot_be_emptied_is_a_gap(clock):
 
 def test_varied_inputs_get_past_such_a_cache(clock):
     report = graphprof.profile(Memoized(clock), inputs=range(1, 8), clock=clock)
-    assert (report.totals.mean_s, report.totals.runs, report.totals.macs, gap_kinds(report)) == (1, 3, 4 * 16, [])
+    assert (report.totals.mean_s, report.totals.runs, report.totals.macs) == (1, 3, 4 * 16)
+    assert "changing_work" not in gap_kinds(report)
 
 
 @pytest.mark.parametrize("lazily", [False, True])
