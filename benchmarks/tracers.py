@@ -15,6 +15,7 @@ from timing import seconds, show
 import graphprof
 
 REQUESTS, ROUNDS = 200, 9
+ROWS = 6  # The chain and its steps.
 
 
 def chain_of_five():
@@ -33,44 +34,41 @@ def chain_of_five():
     return RunnableLambda(retrieve) | rerank | prompt | FakeListChatModel(responses=["Black Sea"]) | StrOutputParser()
 
 
-@contextlib.contextmanager
-def plain(chain):
-    yield lambda: None
+def per_request(call, read_out=lambda: None):
+    def work():
+        for _ in range(REQUESTS):
+            call()
+        read_out()
+
+    call()
+    return seconds(work) / REQUESTS
 
 
-@contextlib.contextmanager
-def with_graphprof(chain):
+def with_graphprof(chain, call):
     with graphprof.Profiler(chain) as profiler:
-        yield profiler.report
-    assert profiler.report().totals.runs > REQUESTS and len(profiler.report().nodes) == 6
+        time = per_request(call, profiler.report)
+    assert (profiler.report().totals.runs, len(profiler.report().nodes)) == (REQUESTS + 1, ROWS)
+    return time
 
 
-@contextlib.contextmanager
-def with_opentelemetry(chain):
+def instrument():
+    """This comes last, since the instrumentor cannot be taken off again."""
     from opentelemetry.instrumentation.langchain import LangchainInstrumentor
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SimpleSpanProcessor
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-    exporter, provider, instrumentor = InMemorySpanExporter(), TracerProvider(), LangchainInstrumentor()
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    instrumentor.instrument(tracer_provider=provider)
-    try:
-        yield exporter.get_finished_spans
-    finally:
-        instrumentor.uninstrument()
-    assert len(exporter.get_finished_spans()) >= 6 * REQUESTS
+    LangchainInstrumentor().instrument(tracer_provider=provider)
+    return exporter
 
 
-def per_request(recorder, chain, call):
-    def work():
-        for _ in range(REQUESTS):
-            call(chain)
-        read()
-
-    with recorder(chain) as read:
-        call(chain)
-        return seconds(work) / REQUESTS
+def with_opentelemetry(exporter, call):
+    exporter.clear()
+    time = per_request(call, exporter.get_finished_spans)
+    assert len(exporter.get_finished_spans()) == ROWS * (REQUESTS + 1)
+    return time
 
 
 def langchain():
@@ -78,15 +76,19 @@ def langchain():
     chain, rows = chain_of_five(), []
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         calls = {
-            "invoke": lambda chain: chain.invoke("Which sea?"),
-            "ainvoke": lambda chain: loop.run_until_complete(chain.ainvoke("Which sea?")),
-            "stream of 9 chunks": lambda chain: list(chain.stream("Which sea?")),
+            "invoke": lambda: chain.invoke("Which sea?"),
+            "ainvoke": lambda: loop.run_until_complete(chain.ainvoke("Which sea?")),
+            "stream of 9 chunks": lambda: list(chain.stream("Which sea?")),
         }
+        pairs = {
+            name: [(per_request(call), with_graphprof(chain, call)) for _ in range(ROUNDS)]
+            for name, call in calls.items()
+        }
+        exporter = instrument()
         for name, call in calls.items():
-            recorders = (plain, with_graphprof, with_opentelemetry)
-            rounds = [[per_request(recorder, chain, call) for recorder in recorders] for _ in range(ROUNDS)]
-            base = statistics.median(times[0] for times in rounds)
-            ours, theirs = (statistics.median(times[at] - times[0] for times in rounds) for at in (1, 2))
+            base = statistics.median(plain for plain, _ in pairs[name])
+            ours = statistics.median(recorded - plain for plain, recorded in pairs[name])
+            theirs = statistics.median(with_opentelemetry(exporter, call) for _ in range(ROUNDS)) - base
             rows.append([name, *(f"{time * 1e6:.0f}" for time in (base, ours, theirs)), f"{ours / theirs:.2f}"])
     show(rows, ["Call", "Plain (µs)", "graphprof adds (µs)", "OpenTelemetry adds (µs)", "Ratio (goal: 0.5 at most)"])
 

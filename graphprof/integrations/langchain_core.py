@@ -106,6 +106,7 @@ register_adapter(
     entries=[*_with_async("invoke", "batch", "batch_as_completed", "stream", "stream_events"), "astream_log"],
     pipes=_with_async("transform"),
     default_method="invoke",
+    inner_entry="stream",
     name=given_name,
 )
 register_adapter(runnables.RunnableSequence, children=lambda chain: map(step, chain.steps))

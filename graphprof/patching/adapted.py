@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
+from contextvars import Token
+from threading import RLock, get_ident
 from types import AsyncGeneratorType, MethodType
 from typing import Any
 
@@ -13,17 +15,86 @@ from graphprof.patching.usage import UsageReader, UsageSite
 from graphprof.patching.wrappers import wrap
 from graphprof.tracing.objects import Function, Ref
 from graphprof.tracing.paths import Site
+from graphprof.tracing.span import ASYNC, OPEN, Span
 from graphprof.tracing.tracer import Tracer
+
+
+class _PipeStream(Stream):
+    """It has no open step while anything waits for its input. That may be a thread or a task of its own."""
+
+    __slots__ = ("_is_paused", "_lock", "_readers", "_thread")
+
+    def __init__(self, tracer: Tracer, site: Site, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        super().__init__(tracer, site, args, kwargs)
+        self._lock, self._readers, self._is_paused, self._thread = RLock(), 0, False, 0
+
+    def resume(self, flags: int, closing: bool = False) -> None:
+        with self._lock:
+            super().resume(flags, closing)
+            self._thread = get_ident()
+            if self._readers:
+                self._pause()
+
+    def suspend(self, item: object) -> None:
+        with self._lock:
+            self._go_on()
+            super().suspend(item)
+
+    def end(self, flags: int, result: object = None) -> None:
+        with self._lock:
+            self._go_on()
+            super().end(flags, result)
+
+    def begin_read(self) -> Token[Span] | None:
+        """Until `end_read`, the pipe's caller is the parent of whatever fills the input."""
+        if (span := self._span) is None or span is not self.last:
+            return None
+        with self._lock:
+            self._readers += 1
+            self._pause()
+        return self._tracer.current.set(span.parent)
+
+    def end_read(self, token: Token[Span] | None) -> None:
+        if token is None or (span := self.last) is None:
+            return
+        current = self._tracer.current
+        self._tracer.restore(span, token)
+        with self._lock:
+            self._readers -= 1
+            if not self._readers and self._may_switch(span):
+                self._go_on()
+            if self.last and current.get().id == span.id:
+                current.set(self.last)
+
+    def _may_switch(self, span: Span) -> bool:
+        """A meter watches the thread on which a step begins, until the step ends there."""
+        return self._thread == get_ident() or not span.run.listener
+
+    def _pause(self) -> None:
+        tracer, span = self._tracer, self._span
+        if span and span is self.last and span.end == OPEN and self._may_switch(span):
+            self._is_paused = True
+            tracer.suspend(span)
+            tracer.finish(span, tracer.current.set(tracer.current.get()))  # The context stays as it is.
+
+    def _go_on(self) -> None:
+        if self._is_paused and (last := self._span):
+            self._is_paused = False
+            if span := self._tracer.start(self._site, (), {}, last.flags & ASYNC, last, last.parent):
+                self._span = self.last = span
+                self._tracer.log.spans.append(span)  # Its children find it by the id that all steps share.
 
 
 class _Upstream:
     """A pipe's input. The stages that fill it run beside the pipe, and not inside it."""
 
-    def __init__(self, stream: Stream, items: Any) -> None:
+    def __init__(self, stream: _PipeStream, items: Any) -> None:
         self._stream, self._items = stream, items
 
     def __getattr__(self, name: str) -> object:
-        return getattr(object.__getattribute__(self, "_items"), name)
+        if name.startswith("_"):  # Given a `__copy__`, `itertools.tee` would read past this object.
+            raise AttributeError(name)
+        return getattr(self._items, name)
 
 
 class _SyncUpstream(_Upstream):
@@ -31,11 +102,11 @@ class _SyncUpstream(_Upstream):
         return self
 
     def __next__(self) -> object:
-        token = self._stream.pause()
+        token = self._stream.begin_read()
         try:
             return next(self._items)
         finally:
-            self._stream.unpause(token)
+            self._stream.end_read(token)
 
 
 class _AsyncUpstream(_Upstream):
@@ -43,11 +114,11 @@ class _AsyncUpstream(_Upstream):
         return self
 
     async def __anext__(self) -> object:
-        token = self._stream.pause()
+        token = self._stream.begin_read()
         try:
             return await anext(self._items)
         finally:
-            self._stream.unpause(token)
+            self._stream.end_read(token)
 
 
 class _Pipe:
@@ -72,12 +143,12 @@ def wrap_pipe(tracer: Tracer, site: Site, function: Function, owner: Ref | None)
     at = int(owner is not None)
 
     def begin(*args: Any, **kwargs: Any) -> object:
-        if not tracer.active or (owner is not None and args[0] is not owner()):
+        if not tracer.active or tracer.is_inside(site) or (owner is not None and args[0] is not owner()):
             return function(*args, **kwargs)
         # Rows are in the order of their paths, and the last pipe of a chain is the first to run.
         if (caller := tracer.current.get().route).node != site.node:
             tracer.paths.route(caller, site, "")
-        stream = Stream(tracer, site, args[at:], kwargs)
+        stream = _PipeStream(tracer, site, args[at:], kwargs)
         if len(args) > at and isinstance(items := args[at], Iterator | AsyncIterator):
             upstream = (_SyncUpstream if isinstance(items, Iterator) else _AsyncUpstream)(stream, items)
             args = (*args[:at], upstream, *args[at + 1 :])

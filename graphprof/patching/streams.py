@@ -9,7 +9,6 @@ from contextlib import suppress
 from contextvars import Token
 from functools import partial
 from itertools import takewhile
-from threading import get_ident
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -36,8 +35,16 @@ class Stream:
     """Gives each step a span, so that the call is billed only while it runs, under whoever resumes it."""
 
     __slots__ = (
-        *("_args", "_first_item", "_is_paused", "_kwargs", "_sections", "_site", "_span", "_thread", "_token"),
-        *("_tracer", "_usage", "last"),
+        "_args",
+        "_first_item",
+        "_kwargs",
+        "_sections",
+        "_site",
+        "_span",
+        "_token",
+        "_tracer",
+        "_usage",
+        "last",
     )
 
     def __init__(self, tracer: Tracer, site: Site, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
@@ -46,7 +53,7 @@ class Stream:
         self._span: Span | None = None
         self._token: Token[Span] | None = None
         self._sections: Sequence[Span] = ()  # Those that it holds open over a `yield`, innermost first.
-        self._first_item, self._is_paused, self._thread = FIRST_ITEM, False, 0
+        self._first_item = FIRST_ITEM
         self._usage = UsageReader(site) if isinstance(site, UsageSite) else None
 
     def __del__(self) -> None:
@@ -58,7 +65,7 @@ class Stream:
         # The collector closes a dropped generator from wherever it happens to run.
         parent = last.parent if closing and last and tracer.current.get() is tracer.idle else None
         span = self._span = tracer.start(self._site, self._args, self._kwargs, flags, last, parent)
-        self._args, self._kwargs, self._token, self._thread = (), _NO_KEYWORDS, None, get_ident()
+        self._args, self._kwargs, self._token = (), _NO_KEYWORDS, None
         if span is None:
             return
         self._token = tracer.enter(span)
@@ -70,32 +77,7 @@ class Stream:
             if section.route.site and (step := tracer.start(section.route.site, (), {}, ASYNC, section)):
                 tracer.enter(step)
 
-    def pause(self) -> Token[Span] | None:
-        """End the step while a pipe waits for its input, and let its caller be the parent of what fills that."""
-        tracer, span = self._tracer, self._span
-        if span is None or span is not self.last:
-            return None
-        # Where a thread of its own reads ahead, the step may end at any moment and is left alone.
-        if span.end == OPEN and self._thread == get_ident():
-            self._is_paused = True
-            tracer.suspend(span)
-            tracer.finish(span, None)
-        return tracer.current.set(span.parent)
-
-    def unpause(self, token: Token[Span] | None = None) -> None:
-        tracer, last = self._tracer, self._span
-        if token is not None and last is not None:
-            tracer.restore(last, token)
-        if self._is_paused and last is not None and self._thread == get_ident():
-            self._is_paused = False
-            self._span = tracer.start(self._site, (), _NO_KEYWORDS, last.flags & ASYNC, last, last.parent)
-            if self._span is not None:
-                self.last = self._span
-                tracer.enter(self._span)
-
     def suspend(self, item: object) -> None:
-        if self._is_paused:
-            self.unpause()
         tracer, span = self._tracer, self._span
         if span is None:
             return
@@ -113,8 +95,6 @@ class Stream:
         tracer.finish(span, self._token, 0, item)
 
     def end(self, flags: int, result: object = None) -> None:
-        if self._is_paused:
-            self.unpause()
         if self._span is not None:
             if self._usage and result is not None and self._span is self.last:
                 self._usage.read(self._span, result)
