@@ -1,5 +1,6 @@
 """The public adapter interface, on classes of no library."""
 
+import inspect
 import subprocess
 import sys
 
@@ -66,7 +67,71 @@ def test_an_object_that_wraps_a_model_shares_its_row(clock):
     assert column(profiler.report(), "net_s") == {"Model": 0, "ranker": 3}
 
 
-@pytest.mark.parametrize("option", ["entries", "children", "default_method", "inner_entry", "wraps"])
+def test_an_adapter_that_no_longer_fits_its_class_leaves_it_to_the_search():
+    class Moved(Model): ...
+
+    graphprof.register_adapter(Moved, children=lambda model: model.steps)
+    model = Moved(None)
+    model.ranker = Model(None)
+    with pytest.warns(UserWarning, match="Moved.*steps"), graphprof.Profiler(model) as profiler:
+        assert profiler.report().nodes == ["Moved", "ranker"]
+
+
+def test_a_pipe_is_not_billed_for_the_pipes_before_it(clock):
+    class Filter:
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        def pipe(self, items):
+            for item in items:
+                clock.spend(self.seconds)
+                yield item
+
+    class Line:
+        def __init__(self):
+            self.slow, self.quick = Filter(4), Filter(1)
+
+        def predict(self):
+            assert inspect.isgeneratorfunction(self.slow.pipe)
+            assert str(inspect.signature(self.slow.pipe)) == "(items)"
+            return list(self.quick.pipe(self.slow.pipe(range(2))))
+
+    graphprof.register_adapter(Filter, pipes=["pipe"])
+    line = Line()
+    with graphprof.Profiler(line, clock=clock) as one, graphprof.Profiler(line, clock=clock) as other:
+        assert line.predict() == [0, 1]
+    for report in (one.report(), other.report()):
+        assert column(report, "total_s") == {"Line": 10, "slow": 8, "quick": 2}
+        assert column(report, "calls") == {"Line": 1, "slow": 1, "quick": 1}
+
+
+def test_a_call_goes_on_in_a_streamed_result_and_reports_tokens(clock):
+    class Answer:
+        def __init__(self, words):
+            self.words = words
+
+    class Writer:
+        def generate(self):
+            return Answer(clock.spend(1) or word for word in ["", "North", "Sea", 3])
+
+    def read_usage(usage, word):
+        usage.new_tokens += len(word.split())  # It raises on the answer and on the number.
+        usage.is_content = bool(word)
+
+    graphprof.register_adapter(Writer, read_usage=read_usage)
+    graphprof.register_stream(Answer, "words")
+    with graphprof.Profiler(writer := Writer(), clock=clock) as profiler:
+        assert list(writer.generate().words) == ["", "North", "Sea", 3]
+    totals = profiler.report().totals
+    assert (totals.runs, totals.total_s, totals.first_item_s, totals.new_tokens) == (1, 4, 2, 2)
+    with pytest.raises(TypeError, match="attribute's name"):
+        graphprof.register_stream(Answer, 3)
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["entries", "non_entries", "children", "default_method", "inner_entry", "wraps", "name", "pipes", "read_usage"],
+)
 def test_a_wrong_option_is_named(option):
     with pytest.raises(TypeError, match=option):
         graphprof.register_adapter(Model, **{option: [3]})

@@ -1,0 +1,148 @@
+"""LlamaIndex itself, with delays planted in the user's own embedder, reranker and LLM."""
+
+import asyncio
+import threading
+
+import pytest
+import torch
+from helpers import column
+from pydantic import PrivateAttr
+
+import graphprof
+
+pytest.importorskip("llama_index.core")
+
+from llama_index.core import Settings, VectorStoreIndex
+from llama_index.core.embeddings import BaseEmbedding
+from llama_index.core.llms import CompletionResponse, CustomLLM, LLMMetadata
+from llama_index.core.llms.callbacks import llm_completion_callback
+from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.schema import TextNode
+
+WORDS = ["The", " North", " Sea"]
+
+
+class Embedder(BaseEmbedding):
+    spend: object
+    _model = PrivateAttr(default_factory=lambda: torch.nn.Linear(8, 4))
+
+    def _get_query_embedding(self, query):
+        self.spend(2)
+        return self._model(torch.ones(8)).tolist()
+
+    async def _aget_query_embedding(self, query):
+        return self._get_query_embedding(query)
+
+    def _get_text_embedding(self, text):
+        return [1.0, 0.0, 0.0, 0.0]
+
+
+class Reranker(BaseNodePostprocessor):
+    spend: object
+    _model = PrivateAttr(default_factory=lambda: torch.nn.Linear(16, 1))
+
+    def _postprocess_nodes(self, nodes, query_bundle=None):
+        self.spend(4)
+        self._model(torch.ones(len(nodes), 16))
+        return nodes
+
+
+class Writer(CustomLLM):
+    """Takes a second for each word."""
+
+    spend: object
+
+    @property
+    def metadata(self):
+        return LLMMetadata()
+
+    @llm_completion_callback()
+    def complete(self, prompt, formatted=False, **kwargs):
+        self.spend(len(WORDS))
+        return CompletionResponse(text="".join(WORDS))
+
+    @llm_completion_callback()
+    def stream_complete(self, prompt, formatted=False, **kwargs):
+        for count, word in enumerate(WORDS, 1):
+            self.spend(1)
+            yield CompletionResponse(text="".join(WORDS[:count]), delta=word)
+
+
+@pytest.fixture
+def parts(clock, monkeypatch):
+    """With a tokenizer of our own and no splitter, nothing asks for tiktoken's or NLTK's data."""
+    monkeypatch.setattr(Settings, "_tokenizer", str.split)
+    monkeypatch.setattr("llama_index.core.global_tokenizer", str.split)
+    nodes = [TextNode(text=f"river {number}") for number in range(5)]
+    index = VectorStoreIndex(nodes, embed_model=Embedder(spend=clock.spend), transformations=[lambda nodes: nodes])
+    return index, {"llm": Writer(spend=clock.spend), "node_postprocessors": [Reranker(spend=clock.spend)]}
+
+
+def net_seconds(report):
+    return {name: seconds for name, seconds in column(report, "net_s").items() if seconds}
+
+
+QUERY_S = {"retriever.embed_model": 2, "node_postprocessors.0": 4, "response_synthesizer.llm": 3}
+CHAT_S = {"retriever.embed_model": 2, "node_postprocessors.0": 4, "llm": 3}
+
+
+@pytest.mark.parametrize("method", [None, "aquery"])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_profile_gives_a_query_engines_parts_rows_with_their_models(parts, clock, method, streaming):
+    engine = parts[0].as_query_engine(streaming=streaming, **parts[1])
+    report = graphprof.profile(engine, "Which sea?", method=method, repeats=1, clock=clock)
+    assert (net_seconds(report), report.totals.runs, report.totals.total_s) == (QUERY_S, 1, 9)
+    assert (report.totals.params, report.totals.macs) == (36 + 17, 32 + 2 * 16)
+    assert set(report.nodes) == {
+        *("RetrieverQueryEngine", "retriever", "retriever.vector_store", "response_synthesizer", *QUERY_S),
+        *("retriever.embed_model.model", "node_postprocessors.0.model"),
+    }
+
+
+def test_a_streamed_answer_is_part_of_its_query(parts, clock):
+    engine = parts[0].as_query_engine(streaming=True, **parts[1])
+    with graphprof.Profiler(engine, clock=clock) as profiler:
+        for _ in range(2):
+            assert [clock.spend(100) or word for word in engine.query("Which sea?").response_gen] == WORDS
+    report = profiler.report()
+    assert (report.totals.runs, report.totals.total_s, report.totals.first_item_s) == (2, 18, 7)
+    assert column(report, "first_item_s")["response_synthesizer.llm"] == 1
+
+
+@pytest.mark.parametrize("method", [None, "achat"])
+def test_profile_on_a_chat_engine(parts, clock, method):
+    engine = parts[0].as_chat_engine(chat_mode="context", **parts[1])
+    report = graphprof.profile(engine, "Which sea?", method=method, repeats=1, clock=clock)
+    assert (net_seconds(report), report.totals.total_s) == (CHAT_S, 9)
+
+
+def test_a_chat_that_streams_from_its_own_thread_is_one_run(parts, clock, monkeypatch):
+    reading = threading.Event()
+    parts[1]["llm"].spend = lambda seconds: (reading.wait(60), clock.spend(seconds))
+    engine = parts[0].as_chat_engine(chat_mode="context", **parts[1])
+    with graphprof.Profiler(engine, clock=clock) as profiler:
+        response = engine.stream_chat("Which sea?")
+        get = response.queue.get
+
+        def get_all_at_once(block):  # So that the reader's first step holds all of the writer's time.
+            reading.set()
+            response.write_response_to_history_thread.join()
+            return get(block)
+
+        monkeypatch.setattr(response.queue, "get", get_all_at_once)
+        assert list(response.response_gen) == WORDS
+    report = profiler.report()
+    assert (net_seconds(report), report.totals.runs, report.totals.total_s) == (CHAT_S, 1, 9)
+    assert type(response).__name__ == "StreamingAgentChatResponse"
+
+
+def test_a_chat_that_streams_from_its_own_task_is_one_run(parts, clock):
+    async def chat():
+        response = await engine.astream_chat("Which sea?")
+        return [word async for word in response.async_response_gen()]
+
+    engine = parts[0].as_chat_engine(chat_mode="context", **parts[1])
+    with graphprof.Profiler(engine, clock=clock) as profiler:
+        assert asyncio.run(chat()) == WORDS
+    report = profiler.report()
+    assert (net_seconds(report), report.totals.runs, report.totals.total_s) == (CHAT_S, 1, 9)
