@@ -15,7 +15,9 @@ def disguise(wrapper: Function, function: Function, tracer_id: int = 0) -> Funct
         extras = [name for name, member in vars(type(function)).items() if name[0] != "_" and is_method(member)]
         assigned = (*assigned, *extras)  # type: ignore[assignment]
     functools.update_wrapper(wrapper, function, assigned)
-    vars(wrapper)["_recorded_by"] = tracer_id, function
+    if type(function) is FunctionType:  # A decorator may know its method by this, as `ray.serve.batch` does.
+        vars(wrapper)["__wrapped__"] = vars(function).get("__wrapped__", function)
+    vars(wrapper)["_recorded_by"] = tracer_id, function, id(wrapper)
     return wrapper
 
 
@@ -23,7 +25,7 @@ def unwrapped(function: object) -> tuple[object, list[int]]:
     """The function under graphprof's wrappers, and the ids of their tracers."""
     tracer_ids = []
     # `functools.wraps` copies the mark to other people's wrappers, where it names the wrong function.
-    while (mark := state_of(function).get("_recorded_by")) and mark[1] is state_of(function).get("__wrapped__"):
-        tracer_id, function = mark
+    while (mark := state_of(function).get("_recorded_by")) and mark[2] == id(function):
+        tracer_id, function, _ = mark
         tracer_ids.append(tracer_id)
     return function, tracer_ids
