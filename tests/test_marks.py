@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 
 import pytest
 import torch
@@ -97,6 +98,18 @@ def test_the_page_has_it(bounded, browser, tmp_path):
     gaps, cards, table, graph = browser((tmp_path / "report.html").as_uri(), script)
     assert gaps == "Part of 0 is missing."
     assert "\u2265400" in cards and "\u2265100" in table and ">=400 MACs" in graph and "without weights" in cards
+
+
+def test_traces_and_tvm_s_report_say_what_was_missed():
+    report = graphprof.profile(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), input_shape=(1, 4), repeats=1)
+    report = with_gaps(report, Gap("test", "1", "Lost.", ("compute",)))
+    trace = json.loads(report.render("trace"))
+    spans = {event["name"]: event["args"] for event in trace["traceEvents"] if event["ph"] == "X"}
+    figures = {name: (span.get("macs"), span.get("macs_bound"), span["made_up_input"]) for name, span in spans.items()}
+    assert figures == {"Sequential": (8, "lower", True), "0": (8, None, True), "1": (None, None, True)}
+    settings = json.loads(report.render("tvm-json"))["configuration"]
+    assert (trace["otherData"]["gaps"], settings["gaps"]["string"]) == ("Lost.", "Lost.")
+    assert settings["input"] == {"string": "made up"}
 
 
 def cells(table):

@@ -9,9 +9,11 @@ from itertools import count
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.errors import import_extra
+from graphprof.core.metrics import METRICS
 from graphprof.core.recording import Run
 from graphprof.core.totals import Results
 from graphprof.render.delivery import delivering
+from graphprof.views import footer
 
 
 def _kept_runs(analysis: Analysis) -> list[Run]:
@@ -35,6 +37,15 @@ def _attributes(analysis: Analysis, index: int) -> dict[str, str | int]:
             flops=analysis.flops_below[index] // (calls * analysis.scale[index]),
             peak_bytes=path.metering.peak_bytes,
         )
+    share = analysis.share(path.node, [index])
+    for id in ("params", "macs", "flops", "peak_bytes") if analysis.marks else ():
+        if id in found and (mark := METRICS[id].mark(share)):
+            if found[id]:
+                found[f"{id}_bound"] = mark
+            else:  # "At least 0" says nothing.
+                del found[id]
+    if analysis.recording.made_up_input:
+        found["made_up_input"] = True
     return found
 
 
@@ -78,7 +89,7 @@ def chrome_trace(results: Results) -> str:
                         "args": {**attributes(path), "failed": True} if run.failed[span] else attributes(path),
                     }
                 )
-    document = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": dict(recording.configuration)}
+    document = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": footer.with_caveats(results)}
     return json.dumps(document, separators=(",", ":"))
 
 

@@ -11,6 +11,7 @@ from graphprof.core.metrics import percent
 from graphprof.core.recording import Timing
 from graphprof.core.totals import Results
 from graphprof.render.sheets import csv_text
+from graphprof.views import footer
 
 _Metrics = dict[str, dict[str, str | float]]  # TVM wraps each value in an object whose one key is its kind.
 # TVM's reader knows only the escapes \\ \" \n \r and \t, and JSON cannot hold these characters without another.
@@ -45,7 +46,8 @@ def _calls(analysis: Analysis) -> list[_Metrics]:
     if not analysis.timed:
         raise ValueError("TVM's report holds durations, and this report has no timed run")
     groups: dict[tuple[int, str], list[Timing]] = {}
-    for path in analysis.recording.paths:
+    for index in analysis.counted(range(len(analysis.recording.paths))):
+        path = analysis.recording.paths[index]
         groups.setdefault((path.node, path.shapes or path.metering.input_shape), []).append(path.timing)
     calls: list[_Metrics] = []
     for (index, shapes), timings in groups.items():
@@ -63,7 +65,7 @@ def tvm_json(results: Results) -> str:
         _device(device): _metrics(analysis, "Total", seconds * 1e9, device, recording.runs)
         for device, seconds in results.totals.device_s.items()
     }
-    settings = {key: {"string": value} for key, value in recording.configuration}
+    settings = {key: {"string": value} for key, value in footer.with_caveats(results).items()}
     document = {"calls": _calls(analysis), "device_metrics": devices, "configuration": settings}
     return json.dumps(_readable(document), ensure_ascii=False)
 
