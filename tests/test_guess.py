@@ -48,6 +48,7 @@ def built(name, **settings):
         ("Speech2TextModel", {**SEQ2SEQ, "conv_channels": 8}, "float32[1, 100, 80], int64[1, 128]"),
         ("XLNetModel", {"d_model": 8, "n_layer": 1, "n_head": 2, "d_inner": 8, "vocab_size": 50}, "int64[1, 128]"),
         ("RobertaModel", {**TEXT, "pad_token_id": 1}, "int64[1, 10]"),
+        ("PerceiverModel", {"d_model": 8, "d_latents": 8, "num_self_attends_per_block": 1}, "float32[1, 128, 8]"),
         ("BartForSequenceClassification", SEQ2SEQ, "int64[1, 128], int64[1, 128]"),
         ("LlavaModel", {**TOWERS, "image_token_index": 50}, "int64[1, 12]"),
     ],

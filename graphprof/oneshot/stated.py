@@ -186,6 +186,9 @@ def named_shapes(model: nn.Module, method: str) -> dict[str, Shape] | None:
     names = [name for name, required in parameters.items() if required]
     content = [name for name in _CONTENT if name in parameters]
     main = getattr(model, "main_input_name", None) if method in AS_FORWARD else None
+    # A transformer whose main input is of no known kind has no front end, and takes vectors of its own width.
+    if names == [main] and not _rule(names[0]) and (width := Stated(model).size("d_model", "hidden_size")):
+        return {names[0]: (1, TOKENS, width)}
     if not all(map(_rule, names)) or not (names or content or main in _CONTENT):
         return None
     stated = Stated(model)
