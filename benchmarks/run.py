@@ -9,12 +9,14 @@ import warnings
 import accuracy
 import calls
 import gpu
+import inputs
 import latency
 import models
 import scale
 import torch
+import tracers
 
-# Accuracy comes last: it runs torchlens, which leaves torch's functions wrapped.
+# The last two run peers that leave torch's and LangChain's functions wrapped.
 PARTS = {
     "calls": calls.per_call,
     "kinds": calls.other_kinds,
@@ -28,6 +30,8 @@ PARTS = {
     "gpu": gpu.check_all,
     "scale": scale.operations,
     "commands": scale.commands,
+    "inputs": inputs.guessed_inputs,
+    "langchain": tracers.langchain,
     "accuracy": accuracy.accuracy,
 }
 
