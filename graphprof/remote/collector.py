@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from graphprof.attachment import Attachment
 from graphprof.core.merge import add_meterings, renumber_ops
-from graphprof.core.recording import NO_PARENT, Metering, Recording, Run, Timing
+from graphprof.core.recording import NO_PARENT, Metering, Path, Recording, Run, Timing
 from graphprof.options import Options
 from graphprof.remote.export import Call, Description, Job
 from graphprof.remote.nodes import Lookup, RemoteNodes
@@ -129,7 +131,18 @@ class Collector(Attachment):
 
     def recording(self, timings: Mapping[int, Timing], timeline: tuple[Run, ...]) -> Recording:
         self._commit()
-        return self.remote.completed(super().recording(timings, timeline))
+        recording = self.remote.completed(super().recording(timings, timeline))
+        return replace(recording, paths=self._with_remote_peaks(recording.paths)) if self._meter else recording
+
+    def _with_remote_peaks(self, paths: tuple[Path, ...]) -> tuple[Path, ...]:
+        """A caller's peak memory is at least that of what it ran in another process."""
+        raised = list(paths)
+        for path in paths if self.remote else ():
+            peak, above = path.metering.peak_bytes, path.parent if path.node in self.remote else NO_PARENT
+            while above != NO_PARENT and (caller := raised[above]).metering.peak_bytes < peak:
+                raised[above] = replace(caller, metering=replace(caller.metering, peak_bytes=peak))
+                above = caller.parent
+        return tuple(raised)
 
     def reset(self) -> None:
         super().reset()

@@ -36,7 +36,8 @@ class Call(NamedTuple):
     flags: int
     step: int
     track: Track | None  # None if it is its parent's.
-    sent_ns: int | None  # For a request to another process: when it left this one.
+    sent_ns: int | None  # For a request to another process: when it left this one,
+    inputs: tuple[int, ...]  # and the ids of the requests whose answers are its arguments.
 
 
 class Job(Struct):

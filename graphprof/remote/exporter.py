@@ -30,6 +30,7 @@ class Hop(Span, gc=False, kw_only=True):
     """A request to another process, from when it was made until its answer came."""
 
     sent_ns: int | None = None
+    inputs: tuple[int, ...] = ()  # The ids of the hops whose answers are its arguments.
 
 
 class _Outbox(Log):
@@ -114,15 +115,14 @@ class Exporter(Attachment):
         jobs: dict[int, Job] = {}
         for span, start, end, flags in finished:
             job = jobs.get(span.run.id) or jobs.setdefault(span.run.id, Job())
-            sent_ns = (span.sent_ns or start) if type(span) is Hop else None
+            sent_ns = (span.sent_ns or end) if type(span) is Hop else None
             if span.flags & ROOT and job.arrived_ns is None:
                 job.context = span.parent.state if isinstance(span.parent.state, Context) else None
                 job.arrived_ns = span.parent.start or start
             if not span.flags & UNTIMED or sent_ns is not None or (span.flags & ROOT and span.state):
                 track = span.track if span.flags & NEW_TRACK else None
-                job.calls.append(
-                    Call(span.id, span.parent.id, span.route.path, start, end, flags, span.step, track, sent_ns)
-                )
+                row = span.id, span.parent.id, span.route.path, start, end, flags, span.step
+                job.calls.append(Call(*row, track, sent_ns, span.inputs if type(span) is Hop else ()))
         self._add_meterings(jobs, [span for span, *_ in finished], still_open)
         self._add_tokens(jobs)
         open_runs = frozenset(span.run.id for span in still_open if span.flags & ROOT or type(span) is Hop)

@@ -31,7 +31,6 @@ class Request:
 
     def __init__(self, hop: Hop, context: Context, clock: Clock, on_end: Callable[[Hop], None]) -> None:
         self.hop, self._context, self._clock, self._on_end = hop, context, clock, [on_end]
-        self.inputs: list[Hop] = []  # The requests whose responses are its arguments.
 
     def __reduce__(self) -> tuple[object, ...]:
         """The router pickles the metadata as it sends the request, which until then has waited for a replica."""
@@ -48,7 +47,6 @@ class Request:
             on_end = self._on_end.pop()
         except IndexError:
             return
-        hop.start, self.inputs = max([hop.start, *(earlier.end for earlier in self.inputs)]), []
         hop.end = self._clock()
         on_end(hop)
 
@@ -94,7 +92,7 @@ class Handles:
             if (request := self._begin(sender.deployment_id)) is None:
                 return original(sender, args, kwargs)
             inputs = (self._request_of(arg) for arg in (*args, *kwargs.values()) if type(arg) in _RESPONSES)
-            request.inputs, self._sending.request = [earlier.hop for earlier in inputs if earlier], request
+            request.hop.inputs, self._sending.request = tuple(earlier.hop.id for earlier in inputs if earlier), request
             try:
                 sent = original(sender, args, kwargs)
             except BaseException as error:

@@ -24,6 +24,13 @@ class RemoteNodes:
         self._sites: dict[int, Site] = {}
         self.reset()
 
+    def __contains__(self, index: int) -> bool:
+        """Whether only other processes have the node."""
+        return index in self._described
+
+    def __len__(self) -> int:
+        return len(self._described)
+
     def reset(self) -> None:
         self._weights: dict[str, Weight] = {}
         self._attention = False

@@ -139,7 +139,7 @@ class Stitcher:
 
     def _route(self, caller: Route, deployment: int, part: str = "") -> Route:
         remote = self._collector.remote
-        node = remote.add(f"{self._name(deployment)} ({part})", part) if part else deployment
+        node = remote.add(f"{self._name(deployment)} {part}", "stage") if part else deployment
         return self._paths.route(caller, remote.site(node), "")
 
     def _name(self, node: int) -> str:
@@ -170,13 +170,15 @@ class Stitcher:
         if roots := [call for call in held.roots() if replica.paths[call.path].node == 0]:
             replica.caller, replica.requests = caller.route, replica.requests + 1
             replica.work_ns += sum(call.end - call.start for call in roots)
+        bounds = _bounds(held.hops)
         for call, span in collector.spans_of(replica, held.job, caller, shift, track):
             if call.sent_ns is None:
                 yield span
                 continue
             route = collector.route(replica, replica.paths[call.path].parent, caller.route)
             sender, hop = Span(route, span.parent.id, caller, caller.run, track, 0), (replica.process, call.id)
-            yield from self._timed(hop, span.route.node, sender, span.start, call.sent_ns + shift, span.end)
+            start, end = bounds[call.id]
+            yield from self._timed(hop, span.route.node, sender, start + shift, call.sent_ns + shift, end + shift)
 
     def _count(self, hop: Key, deployment: int, caller: Route, root: Span) -> None:
         held = self._answers.get(hop)
@@ -203,3 +205,15 @@ class Stitcher:
         cause = "its replica had died or only just started, or is of another application"
         text = f"Some requests to {name} were not recorded there ({cause}), {effect}."
         self._collector.gaps.add(Gap("requests_missed", name, text, **figures))  # type: ignore[arg-type]
+
+
+def _bounds(hops: list[Call]) -> dict[int, tuple[int, int]]:
+    """Each hop's start and end. One that takes another's answer begins when that has come.
+
+    Nobody waits for such an answer, so its arrival may be noticed late. It came before the request that took it left.
+    """
+    ends = {hop.id: hop.end for hop in hops}
+    for hop in hops:
+        for earlier in ends.keys() & hop.inputs:
+            ends[earlier] = min(ends[earlier], hop.sent_ns or hop.end)
+    return {hop.id: (max([hop.start, *(ends.get(i, hop.start) for i in hop.inputs)]), ends[hop.id]) for hop in hops}

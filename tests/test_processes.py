@@ -1,0 +1,194 @@
+import functools
+import gc
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import pooled
+import pytest
+import torch
+from helpers import column
+
+import graphprof
+from graphprof.remote import pools
+
+SHARED_MACS = 8 * 8 + 8 * 4
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def edges(report):
+    return {(source, target): calls for source, target, calls in report.graph.edges(data="calls") if calls}
+
+
+def make_pool(kind, method, workers=1):
+    if method not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"this system cannot {method}")
+    context = multiprocessing.get_context(method)
+    pooled.ticks = pooled.ticks or multiprocessing.get_context("spawn").Value("q")
+    arguments = {"initializer": pooled.start, "initargs": (pooled.ticks,)}
+    if kind == "executor":
+        return ProcessPoolExecutor(workers, mp_context=context, **arguments)
+    return context.Pool(workers, **arguments)
+
+
+def call(pool, function, *args):
+    if isinstance(pool, ProcessPoolExecutor):
+        return pool.submit(function, *args).result()
+    return pool.apply(function, args)
+
+
+@pytest.fixture(scope="module", params=[("executor", "fork"), ("pool", "fork"), ("executor", "spawn")], ids="-".join)
+def pool(request):
+    with make_pool(*request.param) as made:
+        call(made, pooled.patches)
+        yield made
+
+
+class Pipeline:
+    def __init__(self, work):
+        self.model, self.slow, self.head, self._work = pooled.SHARED, pooled.SLOW, torch.nn.Linear(8, 1), [work]
+
+    def predict(self):
+        return self._work[0](self)
+
+
+def measured(work, runs=2, **options):
+    pipeline = Pipeline(work)
+    with graphprof.Profiler(pipeline, **options) as profiler:
+        results = [pipeline.predict() for _ in range(runs)]
+        with profiler.metering():
+            results.append(pipeline.predict())
+    assert all(result == results[0] for result in results)
+    return profiler.report(), results[0]
+
+
+@pytest.mark.parametrize("chunksize", [1, 2])
+def test_calls_and_meters_come_home_to_the_model_that_the_workers_have_a_copy_of(pool, chunksize):
+    report, result = measured(lambda _: list(pool.map(pooled.shared, [1, 2, 3], chunksize=chunksize)))
+    assert result == [(1, 4), (2, 4), (3, 4)]
+    assert edges(report) == {
+        ("Pipeline", "shared"): 6,
+        ("shared", "model"): 6,
+        ("model", "model.0"): 6,
+        ("model", "model.1"): 6,
+    }
+    assert (report.totals.runs, report.totals.metered_runs, report.totals.macs) == (2, 1, 6 * SHARED_MACS)
+    assert report.totals.params == 72 + 36 + 9
+    never_ran = [*report.totals.unused, *(gap.node for gap in report.totals.gaps if gap.kind == "other_workers")]
+    assert {name.partition(".")[0] for name in never_ran} == {"head"}
+    assert sum(filter(None, column(report, "critical_pct").values())) == pytest.approx(100)
+
+
+@pytest.mark.parametrize("function", [pooled.own, pooled.hidden])
+def test_a_model_that_only_the_workers_have_gets_a_row_and_its_weights(pool, function):
+    report, _ = measured(lambda _: call(pool, function, 3))
+    (name,) = report.graph.successors(function.__name__)
+    assert (column(report, "calls")[name], column(report, "params")[name], report.totals.macs) == (2, 18, 48)
+    assert report.totals.params == 72 + 36 + 9 + 18
+    assert report.totals.peak_bytes == 4 * 3 * (8 + 2)
+
+
+@pytest.mark.parametrize("how", ["argument", "partial", "method"])
+def test_a_model_that_is_sent_along_keeps_its_row(pool, how):
+    def work(pipeline):
+        if how == "method":
+            return call(pool, pipeline.slow.predict, 0)
+        if how == "partial":
+            return call(pool, functools.partial(pooled.given, pipeline.head), 2)
+        return call(pool, pooled.given, pipeline.head, 2)
+
+    report, _ = measured(work)
+    job, model, macs = ("predict", "slow", None) if how == "method" else ("given", "head", 16)
+    assert (edges(report), report.totals.macs) == ({("Pipeline", job): 2, (job, model): 2}, macs)
+
+
+def test_times_are_true_though_each_process_has_its_own_clock(pool):
+    report, _ = measured(lambda _: [call(pool, pooled.slow, 3), pooled.slow(1)], clock=pooled.clock)
+    assert column(report, "total_s")["Pipeline"] == 8
+    assert {name: s for name, s in column(report, "net_s").items() if s} == {"slow": 8}
+    assert report.what_if({"slow": 2}) == pytest.approx(2)
+
+
+def test_an_error_is_the_same_and_is_counted(pool):
+    def work(_):
+        with pytest.raises(KeyError) as raised:
+            call(pool, pooled.failing, 2)
+        assert "in failing" in str(raised.value.__cause__)
+        return raised.value.args, vars(raised.value), pickle.loads(pickle.dumps(raised.value)).args
+
+    report, result = measured(work)
+    assert result == work(None) == (("no such row",), {"rows": 2}, ("no such row",))
+    assert (column(report, "errors")["failing"], edges(report)["failing", "model"]) == (2, 2)
+
+
+@pytest.mark.parametrize("function", [pooled.unpicklable, lambda _: None, len])
+def test_what_cannot_be_pickled_or_called_fails_as_it_always_does(pool, function):
+    def work(_):
+        with pytest.raises(Exception, match=r"pickle|len\(\)") as raised:
+            call(pool, function, 1)
+        return type(raised.value), str(raised.value).partition(" at 0x")[0]
+
+    assert measured(work)[1] == work(None)
+    call(pool, pooled.patches)  # The pool's threads let go of the last task.
+    gc.collect()
+    assert len(pools._sent) <= 1
+
+
+def test_summary_and_profile_see_the_workers(pool):
+    pipeline = Pipeline(lambda _: list(pool.map(pooled.shared, [2, 2])))
+    assert graphprof.summary(pipeline).totals.macs == 4 * SHARED_MACS
+    report = graphprof.profile(pipeline, repeats=3, warmup=0)
+    assert (report.totals.macs, edges(report)["shared", "model"]) == (4 * SHARED_MACS, 6)
+
+
+def test_the_other_maps_of_a_pool_and_two_profilers_at_once():
+    def work(_):
+        lazy = [*pool.imap(pooled.shared, [1, 1]), *pool.imap_unordered(pooled.shared, [1, 1], chunksize=2)]
+        return (
+            lazy + pool.starmap(pooled.shared, [(1,), (1,)]) + [pool.apply_async(pooled.shared, kwds={"rows": 1}).get()]
+        )
+
+    pipeline = Pipeline(work)
+    with make_pool("pool", "fork") as pool, graphprof.Profiler(pipeline) as one, graphprof.Profiler(pipeline) as two:
+        assert pipeline.predict() == [(1, 4)] * 7
+    assert edges(one.report())["shared", "model"] == edges(two.report())["shared", "model"] == 7
+
+
+def test_workers_are_left_clean_and_work_outside_a_call_is_not_followed(pool):
+    pipeline = Pipeline(lambda _: call(pool, pooled.shared, 1))
+    with graphprof.Profiler(pipeline) as profiler:
+        pipeline.predict()
+        assert call(pool, pooled.patches) == []
+    assert "patches" not in profiler.report().graph
+    assert pooled.patches() == []
+
+
+@pytest.mark.parametrize("kind", ["executor", "pool"])
+def test_a_worker_that_is_forked_while_attached_is_counted_once_and_left_clean(kind):
+    pipeline = Pipeline(lambda _: call(pool, pooled.shared, 1))
+    with graphprof.Profiler(pipeline) as profiler, make_pool(kind, "fork") as pool:
+        pipeline.predict()
+        profiler.detach()
+        assert call(pool, pooled.patches) == []
+    assert edges(profiler.report())["shared", "model"] == 1
+
+
+def test_a_worker_stays_attached_between_tasks_but_keeps_no_input(pool):
+    report, seen = measured(lambda _: [call(pool, pooled.remembered, torch.ones(8)) for _ in range(3)][1:])
+    assert seen == [(True, None)] * 2
+    assert edges(report)["remembered", "model"] == 6
+
+
+def test_a_metered_run_that_raised_leaves_its_jobs_out(pool):
+    def work(_):
+        call(pool, pooled.shared, rows)
+        assert rows == 1
+
+    pipeline = Pipeline(work)
+    with graphprof.Profiler(pipeline) as profiler, profiler.metering():
+        rows = 1
+        pipeline.predict()
+        rows = 5
+        with pytest.raises(AssertionError):
+            pipeline.predict()
+    assert profiler.report().totals.macs == SHARED_MACS
