@@ -163,15 +163,15 @@ def test_a_branch_that_was_only_timed_did_run(clock):
 
 
 class Pipeline:
-    def __init__(self, clock, stage):
-        self.stage, self.net = stage, Layer(clock)
+    def __init__(self, clock, stage, seconds=1):
+        self.stage, self.net = stage, Layer(clock, seconds)
 
     def predict(self, x):
         return self.net(self.stage.predict(x))
 
 
-def profiled(clock, model, **options):
-    return graphprof.profile(model, X, warmup=0, repeats=4, clock=clock, **options)
+def profiled(clock, model, repeats=4):
+    return graphprof.profile(model, X, warmup=0, repeats=repeats, clock=clock)
 
 
 def test_a_slow_stage_without_ops_has_unknown_compute(clock, tmp_path):
@@ -197,6 +197,8 @@ def test_quick_stages_tokenizers_sections_and_stalls_are_no_gap(clock):
 
     assert found(profiled(clock, Pipeline(clock, Model(clock, 0.1)))) == []
     assert found(profiled(clock, Pipeline(clock, WordTokenizer(clock, 9)))) == []
+    assert found(profiled(clock, Pipeline(clock, Model(clock, 0.1), 0), repeats=1)) == []
+    assert found(profiled(clock, Pipeline(clock, Model(clock, 0.1), 0))) == [("unknown_stage", "stage")]
     stalls, model = iter([100]), Pipeline(clock, Stalling(clock))
     with graphprof.Profiler(model, clock=clock) as profiler:
         for _ in range(8):

@@ -17,6 +17,7 @@ from graphprof.core.words import some
 _UNCOUNTED: tuple[Figures, ...] = ("parameters", "compute", "memory")
 # A stage's own time is much if it is this share of the runs', and more for each run than a few lines of Python take.
 _MUCH, _LEAST_NS = 0.25, 1_000_000
+_FEW_RUNS, _LEAST_OF_FEW_NS = 3, 250_000_000  # In fewer runs, a cold start or a stall looks like work.
 # Their tokenizers, processors, prompts and pipelines hold no model but those that discovery finds.
 _KNOWN_PACKAGES = (
     *("transformers", "tokenizers", "sentencepiece", "tiktoken", "torchvision", "diffusers", "ultralytics"),
@@ -46,7 +47,7 @@ class Audit:
         self.unknown_calls = _reach(sums, elsewhere)
         self.unknown_compute = missed | self.unknown_calls
         first = [*_never_entered(sums), *recording.gaps, *_never_timed(sums)]
-        self.gaps = (*first, *never_metered, *elsewhere, *_uncounted_ops(sums))
+        self.gaps = (*first, *never_metered, *elsewhere, *_uncounted_ops(sums), *_outside_torch(sums))
 
 
 def _gaps(sums: Sums, kind: str, nodes: Iterable[int], text: str, bounds: tuple[Figures, ...] = ()) -> list[Gap]:
@@ -162,7 +163,7 @@ def _is_slow(sums: Sums, node: int) -> bool:
     net_ns -= max(total_ns - round(quick_ns * sum(timing.calls for timing in timings)), 0)
     net_ns -= sum(sums.timings[child].overhead_ns for path in paths for child in sums.children[path])
     runs = sum(sums.calls[path] for path in sums.root_paths)
-    return net_ns >= max(_MUCH * sums.root_ns, _LEAST_NS * max(runs, 1))
+    return net_ns >= max(_MUCH * sums.root_ns, _LEAST_NS * runs if runs >= _FEW_RUNS else _LEAST_OF_FEW_NS)
 
 
 def _highest_uncalled(sums: Sums, nodes: Iterable[int]) -> list[int]:
@@ -189,7 +190,9 @@ def _uncounted_ops(sums: Sums) -> list[Gap]:
     recording = sums.recording
     ruleless = [(path.node, op.name) for path in recording.paths for op in path.metering.ops if not op.known]
     text = f"Not counted: {some(sorted(name for _, name in ruleless), 8)}, so compute is a lower bound"
-    gaps = _gaps(sums, "unknown_op", (n for n, _ in ruleless), f"{text}; see graphprof.register_rule.", ("compute",))
+    is_onnx = all(name.startswith(("onnx.", "ai.onnx", "com.microsoft")) for _, name in ruleless)
+    remedy = "; count such nodes of the ONNX graph yourself." if is_onnx else "; see graphprof.register_rule."
+    gaps = _gaps(sums, "unknown_op", (n for n, _ in ruleless), text + remedy, ("compute",))
 
     if recording.outside_ops:
         text = (
@@ -198,17 +201,24 @@ def _uncounted_ops(sums: Sums) -> list[Gap]:
         )
         gaps += _gaps(sums, "op_outside_calls", recording.roots, text, ("compute",))
 
+    return gaps
+
+
+def _outside_torch(sums: Sums) -> list[Gap]:
     opaque = {node for node in sums.opaque_nodes if any(sums.metered_calls[at] for at in sums.paths_of[node])}
-    with_torch = [node for node in sorted(opaque) if any(sums.flops_below[at] for at in sums.paths_of[node])]
+    with_torch = {node for node in opaque if any(sums.flops_below[at] for at in sums.paths_of[node])}
     # A pipeline of torch models may keep an array, such as a search index. That matters once it takes much time.
-    opaque -= {node for node in with_torch if recording.nodes[node].declares and not _is_slow(sums, node)}
-    with_torch = [node for node in with_torch if node in opaque]
+    opaque -= {node for node in with_torch if sums.recording.nodes[node].declares and not _is_slow(sums, node)}
     outermost = _outermost(sums, opaque)
     text = (
-        f"Not counted: the work of {_names(sums, outermost)} outside torch, so parameters, compute and memory "
-        "leave it out; go by its time, or describe it with graphprof.register_adapter."
+        f"Not counted: the work of {_names(sums, outermost)} outside torch; "
+        "go by its time, or state its cost with graphprof.register_adapter."
     )
-    return gaps + _gaps(sums, "outside_torch", [*outermost, *with_torch], text, _UNCOUNTED)
+    gaps = []
+    for node in dict.fromkeys([*outermost, *sorted(with_torch & opaque)]):
+        has_stated_weights = node not in with_torch and sums.weights.params_below[node]
+        gaps += _gaps(sums, "outside_torch", [node], text, ("compute", "memory") if has_stated_weights else _UNCOUNTED)
+    return gaps
 
 
 def unknown_ops(sums: Sums) -> dict[str, int]:

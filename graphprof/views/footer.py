@@ -120,7 +120,7 @@ def _memory(whole: Share, totals: Totals) -> str:
     if totals.output_bytes:
         parts.append(f"output {_figure(whole, 'output_bytes')}")
     if totals.allocator_peak_bytes is not None:
-        parts.append(f"CUDA allocator peak {human(totals.allocator_peak_bytes, 'B')}")
+        parts.append(f"allocator peak {human(totals.allocator_peak_bytes, 'B')}")
     return "Memory: " + ", ".join(parts)
 
 
