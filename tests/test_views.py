@@ -247,3 +247,16 @@ def test_a_style_survives_yaml_as_people_save_it(tmp_path, small):
         path.write_text(text)
         with pytest.raises(ValueError, match=message):
             Style.load(path)
+
+
+def test_slight_ops_get_no_rows_among_stages():
+    class Pipeline:
+        def __init__(self):
+            self.net = torch.nn.Linear(200, 200)
+
+        def predict(self, x):
+            return self.net(x - 1) @ x.T
+
+    report = graphprof.summary(Pipeline(), torch.ones(1, 200))
+    table = report.table(columns=["net_flops"]).to_dict()
+    assert table == {"name": ["Pipeline", "net", "Pipeline:mm"], "net_flops": [200, 80_200, 400]}

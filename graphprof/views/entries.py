@@ -11,6 +11,7 @@ from graphprof.core.recording import OpCount
 
 Kind = Literal["node", "op", "rest"]  # "rest" stands for the siblings that were left out.
 Step = TypeVar("Step")
+_NOTABLE_OP = 0.01  # The share of the FLOPs that earns an op without MACs a row among stages.
 
 
 @dataclass(eq=False, slots=True)
@@ -142,6 +143,9 @@ def add_ops(analysis: Analysis, tops: list[Entry], room: int, depth: int | None)
     found: list[tuple[Entry, list[tuple[int, OpCount]]]] = []
     for entry in walk(tops):
         ops = [(path, op) for path in entry.paths for op in paths[path].metering.ops]
+        if entry.children and not analysis.recording.nodes[entry.nodes[0]].mode:  # Its rows are stages.
+            least = _NOTABLE_OP * analysis.whole.flops
+            ops = [(at, op) for at, op in ops if op.macs or not op.known or analysis.op_cost(op, at).flops > least]
         if entry.children or (entry in tops and len(ops) > 1 and depth != 0):
             found.append((entry, ops))
     if sum(len(ops) for _, ops in found) > room:
