@@ -1,5 +1,6 @@
 import functools
 import gc
+import json
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
@@ -74,8 +75,8 @@ def test_calls_and_meters_come_home_to_the_model_that_the_workers_have_a_copy_of
     }
     assert (report.totals.runs, report.totals.metered_runs, report.totals.macs) == (2, 1, 6 * SHARED_MACS)
     assert report.totals.params == 72 + 36 + 9
-    never_ran = [*report.totals.unused, *(gap.node for gap in report.totals.gaps if gap.kind == "other_workers")]
-    assert {name.partition(".")[0] for name in never_ran} == {"head"}
+    weights = json.loads(report.render("json"))["weights"]
+    assert [weight["names"] for weight in weights if weight.get("used") is False] == [["head.weight"], ["head.bias"]]
     assert sum(filter(None, column(report, "critical_pct").values())) == pytest.approx(100)
 
 
@@ -98,8 +99,8 @@ def test_a_model_that_is_sent_along_keeps_its_row(pool, how):
         return call(pool, pooled.given, pipeline.head, 2)
 
     report, _ = measured(work)
-    job, model, macs = ("predict", "slow", None) if how == "method" else ("given", "head", 16)
-    assert (edges(report), report.totals.macs) == ({("Pipeline", job): 2, (job, model): 2}, macs)
+    job, model, macs = ("predict", "slow", 0) if how == "method" else ("given", "head", 16)
+    assert (edges(report), report.totals.macs or 0) == ({("Pipeline", job): 2, (job, model): 2}, macs)
 
 
 def test_times_are_true_though_each_process_has_its_own_clock(pool):
