@@ -10,7 +10,7 @@ _HOMES = {
     "summary": "oneshot",
     "profile": "oneshot",
     "Report": "report",
-    "compare": "report",
+    "compare": "comparing",
     "load": "report",
     "merge": "report",
     "gather": "distributed",
@@ -54,6 +54,7 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from graphprof.comparing import compare
     from graphprof.core.recording import Gap
     from graphprof.discovery.adapters import register_adapter, register_stream
     from graphprof.discovery.costs import Call, OpInfo, WeightInfo
@@ -62,7 +63,7 @@ if TYPE_CHECKING:
     from graphprof.oneshot import profile, summary
     from graphprof.patching.usage import Usage
     from graphprof.profiler import Profiler
-    from graphprof.report import Report, compare, load, merge
+    from graphprof.report import Report, load, merge
     from graphprof.table import Diagram, Table
     from graphprof.views.columns import Column
     from graphprof.views.style import Style

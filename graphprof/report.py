@@ -11,7 +11,6 @@ from typing import Any
 import networkx as nx
 
 from graphprof.core import storage, tvm
-from graphprof.core.errors import check_choice
 from graphprof.core.files import FilePath, read_file
 from graphprof.core.focus import focus
 from graphprof.core.merge import merge as merge_recordings
@@ -23,9 +22,8 @@ from graphprof.core.whatif import what_if
 from graphprof.render import formats, sheets, traces
 from graphprof.render.cells import printable
 from graphprof.table import Diagram, Table
-from graphprof.views import comparison, footer
-from graphprof.views.budget import MAX_ROWS, check_max_rows
-from graphprof.views.changes import compared_metric
+from graphprof.views import footer
+from graphprof.views.budget import MAX_ROWS
 from graphprof.views.columns import Choice, Where
 from graphprof.views.modelkit import modelkit_grid
 from graphprof.views.picture import make_picture
@@ -125,7 +123,7 @@ class Report:
         units: "human" or "raw".
         """
         request = Request(view, columns, depth, where, sort, fold, max_rows)
-        return Table(make_grid(self._results, request, _style(style, units)))
+        return Table(make_grid(self._results, request, chosen_style(style, units)))
 
     def show(self) -> None:
         """Draw the default table, in colour on a terminal."""
@@ -188,13 +186,13 @@ def _report_format(name: str) -> formats.Format:
     return formats.named(name, ["report"], "report format")
 
 
-def _style(style: Style | None, units: str | None) -> Style:
+def chosen_style(style: Style | None, units: str | None) -> Style:
     if style is not None and not isinstance(style, Style):
         raise TypeError(f"style must be a graphprof.Style, not a {type(style).__name__}: see Style.load for files")
     return replace(style or _DEFAULT_STYLE, units=units) if units is not None else style or _DEFAULT_STYLE
 
 
-def _checked(reports: Iterable[Report]) -> list[Report]:
+def checked(reports: Iterable[Report]) -> list[Report]:
     listed: list[Report] = [reports] if isinstance(reports, Report) else list(reports)
     for report in listed:
         if not isinstance(report, Report):
@@ -214,43 +212,4 @@ def load(path: FilePath) -> Report:
 
 def merge(reports: Iterable[Report]) -> Report:
     """Add up the reports of several workers or sessions. Nodes are matched by name."""
-    return Report(merge_recordings([report._recording for report in _checked(reports)]))
-
-
-def compare(
-    reports: Mapping[Any, Report],
-    *,
-    by: str = "variant",
-    baseline: object = None,
-    columns: Choice = None,
-    extra: comparison.Extra | None = None,
-    lower_is_better: Iterable[str] = (),
-    metric: str | None = None,
-    max_rows: int | None = MAX_ROWS,
-    units: str | None = None,
-    style: Style | None = None,
-) -> Table:
-    """Set named reports side by side: a row for each variant, or with `by="node"` a row for each node of two.
-
-    baseline: the variant that ratios and changes refer to; by default the first.
-    extra: your own columns, as {"Accuracy": {"fp32": 0.91, "int8": 0.90}}. Higher is best,
-        except in those named in `lower_is_better`.
-    metric, max_rows: for `by="node"`, what is compared (by default the median, else MACs) and the row budget.
-    """
-    check_choice("by", by, ("variant", "node"))
-    if not isinstance(reports, Mapping) or not reports:
-        raise TypeError("compare takes a dict of names and reports, such as {'before': a, 'after': b}")
-    named = zip(map(str, reports), _checked(reports.values()), strict=True)
-    variants = {name: report._results for name, report in named}
-    first = next(iter(variants)) if baseline is None else str(baseline)
-    check_choice("baseline", first, variants)
-    look = _style(style, units)
-    if by == "variant":
-        if metric is not None or max_rows != MAX_ROWS:
-            raise ValueError("metric and max_rows apply to by='node': choose a variant table's figures with columns")
-        return Table(comparison.variants_grid(variants, first, columns, extra or {}, lower_is_better, look))
-    if len(variants) != 2 or extra or lower_is_better:
-        raise ValueError("by='node' takes exactly two reports, and neither extra nor lower_is_better")
-    check_max_rows(max_rows)
-    compared = compared_metric(metric, variants.values())
-    return Table(comparison.nodes_grid({first: variants[first], **variants}, compared, columns, max_rows, look))
+    return Report(merge_recordings([report._recording for report in checked(reports)]))
