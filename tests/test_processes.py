@@ -11,7 +11,7 @@ import torch
 from helpers import column
 
 import graphprof
-from graphprof.remote import pools
+from graphprof.remote import pools, tasks
 
 SHARED_MACS = 8 * 8 + 8 * 4
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -133,6 +133,14 @@ def test_what_cannot_be_pickled_or_called_fails_as_it_always_does(pool, function
     call(pool, pooled.patches)  # The pool's threads let go of the last task.
     gc.collect()
     assert len(pools._sent) <= 1
+
+
+def test_a_task_that_cannot_be_recorded_still_runs_and_is_a_gap(monkeypatch):
+    monkeypatch.setattr(tasks, "holder_of", None)
+    with make_pool("executor", "fork") as pool:
+        report, result = measured(lambda _: call(pool, pooled.shared, 2))
+    assert result == (2, 4)
+    assert ("other_process", "Pipeline") in [(gap.kind, gap.node) for gap in report.totals.gaps]
 
 
 def test_summary_and_profile_see_the_workers(pool):

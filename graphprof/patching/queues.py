@@ -8,7 +8,6 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -47,11 +46,10 @@ class _Queues:
             put = _Put([Ticket(caller, at_ns := now_ns())], at_ns, False)
         else:
             return
-        if not _has_taken_from(line):
-            self._puts.setdefault(line, {}).setdefault(id(item), deque()).append(put)
+        self._puts.setdefault(line, {}).setdefault(id(item), deque()).append(put)
 
-    def take(self, line: Any, item: object, is_last: bool) -> None:
-        tracer, tickets = self._tracer, self._tickets(line, item, is_last)
+    def take(self, line: Any, item: object) -> None:
+        tracer, tickets = self._tracer, self._tickets(line, item)
         span = tracer.current.get()
         if not (tickets or (isinstance(span, Worker) and span.queue == id(line))) or self._is_in_call(span):
             return
@@ -65,9 +63,11 @@ class _Queues:
         if not self._is_in_call(span := self._tracer.current.get()):
             self._tracer.current.set(Worker.after(span))
 
-    def _tickets(self, line: object, item: object, is_last: bool) -> Sequence[Ticket]:
-        # With the last item go the notes on any that left the queue unseen.
-        by_item = (self._puts.pop(line, None) if is_last else self._puts.get(line)) or {}
+    def _tickets(self, line: object, item: object) -> Sequence[Ticket]:
+        if (by_item := self._puts.get(line)) is None:
+            return ()
+        if not vars(line).get("queue", vars(line).get("_queue")):
+            self._puts.pop(line, None)  # With the last item go the notes on any that left the queue unseen.
         if not (puts := by_item.get(id(item))):
             return ()
         put = puts.popleft()
@@ -82,8 +82,13 @@ class _Queues:
 _followers: list[_Queues] = []
 
 
+def _can_follow(line: object) -> bool:
+    """A subclass may have no hash, or compare in its own way."""
+    return type(line).__hash__ is object.__hash__
+
+
 def _has_taken_from(line: object) -> bool:
-    return any(known() is line for known in _taken_from.get())
+    return weakref.ref(line) in _taken_from.get()
 
 
 def _note_taking_from(line: object) -> None:
@@ -103,8 +108,8 @@ def _put(original: Function) -> Function:
     @functools.wraps(original)
     def _put(line: object, item: object, *more: object, **named: object) -> object:
         result = original(line, item, *more, **named)
-        for follower in _followers[:]:
-            with suppress(TypeError):  # A subclass may have no hash.
+        if _can_follow(line) and not _has_taken_from(line):
+            for follower in _followers[:]:
                 follower.put(line, item)
         return result
 
@@ -115,11 +120,10 @@ def _get(original: Function) -> Function:
     @functools.wraps(original)
     def _get(line: Any, *more: object, **named: object) -> object:
         item = original(line, *more, **named)
-        is_last = not vars(line).get("queue", vars(line).get("_queue"))
-        _note_taking_from(line)
-        for follower in _followers[:]:
-            with suppress(TypeError):
-                follower.take(line, item, is_last)
+        if _can_follow(line):
+            _note_taking_from(line)
+            for follower in _followers[:]:
+                follower.take(line, item)
         return item
 
     return _get
@@ -132,7 +136,7 @@ class _Expecting:
         self._original = original
 
     def __get__(self, line: object, owner: type | None = None) -> Any:
-        if line is not None and _followers:
+        if line is not None and _followers and _can_follow(line):
             _note_taking_from(line)
             for follower in _followers[:]:
                 follower.expect()

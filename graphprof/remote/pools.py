@@ -57,9 +57,9 @@ class PoolCollector(Collector):
             return None
         return _Caller(self, caller, Track("", -1, 0, id(pool), workers, self.tracer.host()))
 
-    def deliver(self, caller: _Caller, holder: Any, parcel: Parcel) -> None:
+    def deliver(self, caller: _Caller, task: Task, parcel: Parcel) -> None:
         now_ns, (_, parent, queue) = self.tracer.host(), caller
-        source, export = self._source(holder, parcel), parcel.export
+        source, export = self._source(task, parcel), parcel.export
         # What a worker's own threads call outside any task is no work for this caller.
         roots = {run: [call for call in job.calls if call.flags & ROOT] for run, job in export.jobs.items()}
         jobs = [job for run, job in export.jobs.items() if not any(source.paths[c.path].node for c in roots[run])]
@@ -78,10 +78,10 @@ class PoolCollector(Collector):
             )
         self.log(spans)
 
-    def _source(self, holder: Any, parcel: Parcel) -> Source:
+    def _source(self, task: Task, parcel: Parcel) -> Source:
         if parcel.is_lasting and (known := self._sources.get(parcel.pid)) and known[0] == parcel.description:
             return known[1]
-        function = vars(holder)[FUNCTION_CALL]
+        function = vars(holder := task.holder())[FUNCTION_CALL]
         names = SimpleNamespace(**{**getattr(function, "__globals__", {}), **vars(holder)})
         source = Source(f"process {parcel.pid}", self.remote.add(name_of(function), "job"))
         self.describe(source, pickle.loads(parcel.description), functools.partial(self._node_at, names))
@@ -95,9 +95,9 @@ class PoolCollector(Collector):
         model = self.catalog.searcher.follow(names, path)
         return None if model is None else self.catalog.index_of(model)
 
-    def note_missing(self, caller: _Caller, holder: Any, cause: str) -> None:
-        text = f"{name_of(vars(holder)[FUNCTION_CALL])} ran in another process and could not be recorded ({cause})."
+    def note_missing(self, caller: _Caller, cause: str) -> None:
         name = self.catalog.nodes[caller.span.route.node].name
+        text = f"A task that {name} gave to another process could not be recorded there ({cause})."
         self.gaps.add(Gap("other_process", name, text, ("parameters", "compute", "memory")))
 
     def timed(self, *, with_timeline: bool = True) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
@@ -116,7 +116,7 @@ class PoolCollector(Collector):
 
 
 _collectors: list[PoolCollector] = []
-_sent: dict[int, tuple[list[_Caller], Any, weakref.finalize[Any, Any]]] = {}  # By token, until the outcome comes.
+_sent: dict[int, tuple[list[_Caller], Task, weakref.finalize[Any, Any]]] = {}  # By token, until the outcome comes.
 
 
 def _close_inherited(tracers: Collection[int]) -> None:
@@ -129,16 +129,16 @@ def _close_inherited(tracers: Collection[int]) -> None:
 def _deliver(token: int, parcel: Parcel | str, value: object) -> object:
     if (sent := _sent.pop(token, None)) is None:
         return value
-    callers, holder, forget = sent
+    callers, task, forget = sent
     forget.detach()
     for caller in [caller for caller in callers if caller.collector.tracer.active]:
         try:
             if isinstance(parcel, str):
-                caller.collector.note_missing(caller, holder, parcel)
+                caller.collector.note_missing(caller, parcel)
             else:
-                caller.collector.deliver(caller, holder, parcel)
+                caller.collector.deliver(caller, task, parcel)
         except Exception as error:  # It would break the pool.
-            caller.collector.note_missing(caller, holder, repr(error))
+            caller.collector.note_missing(caller, repr(error))
     return value
 
 
@@ -150,13 +150,11 @@ def _callers(pool: Any) -> list[_Caller]:
 
 def _traced(task: Task, callers: list[_Caller], result: object) -> Any:
     """The callers are kept until the outcome comes, or until `result`, which the pool keeps for it, is gone."""
-    with suppress(Exception):  # What is wrong with a task is for the pool to say.
-        token, tracers = next_id(), tuple(caller.collector.tracer.id for caller in callers)
-        _sent[token] = callers, task.holder(), weakref.finalize(result, _sent.pop, token, None)
-        options, is_metered = callers[0].collector.options, any(caller.span.run.listener for caller in callers)
-        prepare, deliver = functools.partial(_close_inherited, tracers), functools.partial(_deliver, token)
-        return Traced(task.function, tracers, options, is_metered, prepare, deliver)
-    return task.function
+    token, tracers = next_id(), tuple(caller.collector.tracer.id for caller in callers)
+    _sent[token] = callers, task, weakref.finalize(result, _sent.pop, token, None)
+    options, is_metered = callers[0].collector.options, any(caller.span.run.listener for caller in callers)
+    prepare, deliver = functools.partial(_close_inherited, tracers), functools.partial(_deliver, token)
+    return Traced(task.function, tracers, options, is_metered, prepare, deliver)
 
 
 class _Anchor:
