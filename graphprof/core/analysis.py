@@ -8,6 +8,7 @@ from functools import cached_property
 
 from graphprof.core.audit import Audit
 from graphprof.core.durations import Durations, pool
+from graphprof.core.items import Items
 from graphprof.core.marks import Marks
 from graphprof.core.recording import Metering, OpCount, Recording, Timing
 from graphprof.core.sums import Cost, Sums
@@ -21,6 +22,10 @@ class Analysis(Sums):
         super().__init__(recording)
         self.audit = Audit(self)
         self.marks = Marks(self, self.audit.gaps)
+
+    @cached_property
+    def items(self) -> Items:
+        return Items(weakref.proxy(self))
 
     @cached_property
     def whole(self) -> Share:

@@ -162,6 +162,16 @@ def _throughput(s: Share) -> float | None:
     return _ratio(s.durations.samples, s.durations.sum_ns, 1e9)
 
 
+def _item_rate(s: Share) -> float | None:
+    items = 0
+    for path in s.paths:
+        if calls := s.analysis.timings[path].durations.samples:
+            if (size := s.analysis.items.of_call(path)) is None:
+                return None
+            items += size * calls
+    return _ratio(items, s.durations.sum_ns, 1e9)
+
+
 def _percentile(rank: int) -> Callable[[Share], float | None]:
     return lambda s: _seconds(s.durations.percentile(rank))
 
@@ -220,6 +230,7 @@ _DEFINITIONS = [
     Metric("iqr_s", "IQR", "s", "time", "never", None, lambda s: _seconds(s.durations.iqr_ns), spread_of="p50_s"),
     Metric("first_item_s", "First item", "s", "time", "never", "lower", _first_item),
     Metric("throughput", "Throughput", "/s", "time", "never", "higher", _throughput),
+    Metric("items_per_s", "Items", "/s", "time", "never", "higher", _item_rate),
 
     Metric("slowest_rank", "Slowest rank", "count", "ranks", "pooled", None, lambda s: _slowest_rank(s)[0]),
     Metric("slowest_rank_s", "Its total", "s", "ranks", "pooled", "lower", lambda s: _slowest_rank(s)[1]),

@@ -124,6 +124,22 @@ class Sums:
         return {node.name: index for index, node in enumerate(self.recording.nodes)}
 
     @cached_property
+    def stages(self) -> set[int]:
+        """The nodes that are models in their own right. The others are layers: torch modules that only modules hold."""
+        nodes = self.recording.nodes  # Only a torch module has a mode.
+        held = {child for node in nodes if node.mode for child in node.declares}
+        held -= {child for node in nodes if not node.mode for child in node.declares}
+        held -= set(self.recording.roots)
+        return {index for index, node in enumerate(nodes) if not (node.mode and index in held)}
+
+    @cached_property
+    def holders(self) -> set[int]:
+        """The nodes that hold the weights of layers which have no node, as with `layers=0` or in a compiled model."""
+        nodes = self.recording.nodes
+        owned = ((weight.nodes[0], weight.names[0]) for weight in self.recording.weights or ())
+        return {node for node, name in owned if "." in name.removeprefix(nodes[node].name + ".")}
+
+    @cached_property
     def outermost(self) -> set[int]:
         """The paths that have no caller of the same node above them: recursion's time counts once."""
         return {path for paths in self.paths_of for path in self.call_tree.outermost(paths)}

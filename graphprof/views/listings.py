@@ -34,6 +34,7 @@ class Listing(NamedTuple):
     sort: str = "order"
     note: str = ""
     nested: bool = False  # Items may lie below each other, as calls do.
+    rest: Sequence[Item] = ()  # Those that count only in the last row.
 
 
 def add_up(name: str, items: Sequence[Item], listing: Listing) -> Item:

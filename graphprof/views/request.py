@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphprof.core.errors import check_choice, check_count
+from graphprof.views.breakdown import BREAKDOWNS
 from graphprof.views.budget import MAX_ROWS, check_max_rows
 from graphprof.views.columns import Choice, Where
 from graphprof.views.listings import LISTINGS
 
-VIEWS = ("tree", "flat", *LISTINGS)
+VIEWS = ("tree", "flat", *BREAKDOWNS, *LISTINGS)
 ROW_OPTIONS = ("depth", "where", "max_rows", "fold")  # All that a diagram or modelkit's table takes.
 
 
@@ -31,7 +32,7 @@ class Request(NamedTuple):
             raise ValueError(f"fold must be True, False or None, not {self.fold!r}")
         if self.depth is not None:
             check_count("depth", self.depth, 0)
-            if self.view in LISTINGS:
+            if self.view not in ("tree", "flat"):
                 raise ValueError(f"depth applies to the tree and flat views, not to {self.view}: use where")
         if self.fold is not None and self.view in ("params", "values"):
-            raise ValueError(f"fold applies to the tree, flat, ops and calls views, not to {self.view}")
+            raise ValueError(f"fold applies to the tree, flat, types, kinds, ops and calls views, not to {self.view}")

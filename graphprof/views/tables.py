@@ -9,6 +9,7 @@ from graphprof.core.errors import check_choice
 from graphprof.core.metrics import METRICS
 from graphprof.core.totals import Results
 from graphprof.views import budget, captions, footer, nodes
+from graphprof.views.breakdown import BREAKDOWNS, breakdown
 from graphprof.views.columns import Cells, Order, cells_of, choose, matcher, row_of
 from graphprof.views.grid import METRIC_HEADINGS, Grid, Heading, Row
 from graphprof.views.listings import LISTINGS, Item, Listing, add_up
@@ -18,12 +19,18 @@ from graphprof.views.style import Style
 
 def available_columns(analysis: Analysis, view: str) -> Mapping[str, Heading]:
     check_choice("view", view, VIEWS)
+    if view in BREAKDOWNS:
+        return breakdown(analysis, view).headings
     return LISTINGS[view](analysis, None, None).headings if view in LISTINGS else METRIC_HEADINGS
 
 
 def make_grid(results: Results, request: Request, style: Style) -> Grid:
     request.check()
-    if request.view in LISTINGS:
+    if request.view in BREAKDOWNS:  # A pattern chooses nodes before they are added up, and a function rows after.
+        pattern, test = (request.where, None) if isinstance(request.where, str) else (None, request.where)
+        listing = breakdown(results.analysis, request.view, request.fold, pattern)
+        grid = _list_grid(listing, request._replace(where=test), style)
+    elif request.view in LISTINGS:
         grid = _list_grid(LISTINGS[request.view](results.analysis, request.fold, request.max_rows), request, style)
     else:
         grid = _node_grid(results.analysis, request, style)
@@ -63,7 +70,7 @@ def _list_grid(listing: Listing, request: Request, style: Style) -> Grid:
     def row(item: Item, muted: bool = False) -> Row:
         return row_of(chosen, cells(item))._replace(muted=muted)
 
-    everything = items = listing.items
+    items, everything = listing.items, [*listing.items, *listing.rest]
     if request.where is not None:
         matches = matcher(request.where)
         items = [item for item in items if matches(cells(item))]
@@ -75,5 +82,6 @@ def _list_grid(listing: Listing, request: Request, style: Style) -> Grid:
     shown = set(map(id, items))
     if rest := [item for item in everything if id(item) not in shown]:
         rows.append(row(add_up(budget.rest_label(len(rest)), rest, listing), muted=True))
-        notes.append(f"Of {len(everything):,} rows, {len(rest):,} are summed in the last.")
+        if not listing.rest:
+            notes.append(f"Of {len(everything):,} rows, {len(rest):,} are summed in the last.")
     return Grid([heading for heading, _ in chosen], rows, style, [row(item) for item in listing.totals], notes)
