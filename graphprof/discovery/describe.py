@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _SETTING_NAMES = """in_features out_features in_channels out_channels kernel_size stride padding dilation groups
     num_features normalized_shape num_groups num_embeddings embedding_dim embed_dim num_heads input_size
-    hidden_size num_layers bidirectional output_size"""
+    hidden_size num_layers bidirectional batch_first output_size"""
 _is_setting = frozenset(_SETTING_NAMES.split()).__contains__
 _SAMPLED = 16
 _PLAIN = {int, bool, tuple, str}
