@@ -50,7 +50,8 @@ class Table:
     def render(self, tablefmt: str = "text", **options: object) -> str:
         """The table as "text", "csv", or any of tabulate's formats, with tabulate's options.
 
-        The LaTeX formats take `caption`, `label`, `siunitx`, `total`, `wide` and `text_width`.
+        The LaTeX tables take `caption`, `label`, `note`, `siunitx`, `total`, `wide` and `text_width`.
+        "latex_macros" gives a command for each figure, and takes a `prefix` for their names.
         """
         return formats.named(tablefmt, ["table"], "tablefmt").render(self._grid, **options)
 
@@ -67,9 +68,10 @@ class Table:
         frame.attrs["notes"] = list(self._grid.footer)
         return frame
 
-    def save(self, path: FilePath, **options: object) -> None:
-        """Write .csv, .xlsx, .md, .html, .tex or .txt, by the extension. Options are those of `render`."""
-        formats.for_file(path, ["table"]).save(self._grid, path, **options)
+    def save(self, path: FilePath, format: str | None = None, **options: object) -> None:
+        """Write .csv, .xlsx, .md, .html, .tex or .txt, by the extension, or the `format` named. See `render`."""
+        form = formats.for_file(path, ["table"]) if format is None else formats.named(format, ["table"])
+        form.save(self._grid, path, **options)
 
 
 class Diagram:

@@ -180,7 +180,7 @@ def test_latex_is_ready_for_a_paper(compile_latex, clock, siunitx):
         for model.seconds in (0.1, 0.2, 0.3):
             model.predict()
     table = profiler.report().table(columns=["p50_s", "iqr_s", "mean_s", "std_s", "net_s", "macs"])
-    source = table.render("latex_booktabs", label="tab:cost", siunitx=siunitx)
+    source = table.render("latex_booktabs", label="tab:cost", siunitx=siunitx, total=True)
     text, log = compile_latex(source)
     assert r"\label{tab:cost}" in source and ("S[table-format" in source) == siunitx
     assert "Measured on" in text and "(s)" in text and "Overfull" not in log

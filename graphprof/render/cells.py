@@ -65,8 +65,12 @@ def bare_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None) -
     columns = []
     for index, heading in enumerate(grid.headings):
         unit, values = heading.unit, [row.values[index] for row in rows]
-        if unit == "number" and (given := given_decimals(values)) is not None:
-            texts = [units.MISSING if value is None else f"{value:,.{given}f}" for value in values]
+        if heading.decimals is not None or heading.scale is not None:
+            unit = unit if grid.style.units == "human" else "number"
+            texts = [units.pinned(value, unit, digits, heading.decimals, heading.scale) for value in values]
+        elif unit == "number" and (given := decimals_as_given(grid, rows, index)) is not None:
+            comma = "," * any(abs(value or 0) >= 10_000 for value in values)  # A year has none.
+            texts = [units.MISSING if value is None else f"{value:{comma}.{given}f}" for value in values]
         elif grid.style.units == "human":
             texts = [units.human(value, unit, digits) for value in values]
             if heading.first_only:
@@ -85,11 +89,21 @@ def bare_rows(grid: Grid, rows: Sequence[Row], numbers: Numbers | None = None) -
     return [list(cells) for cells in zip(*columns, strict=True)] if columns else [[] for _ in rows]
 
 
-def given_decimals(values: Sequence[Cell]) -> int | None:
+def decimals_as_given(grid: Grid, rows: Sequence[Row], index: int) -> int | None:
+    """For a column of the user's own. A figure and its spread get the same, which give the largest sd two digits."""
+    centre = grid.headings[index].spread_of or grid.headings[index].id
+    values = [row.values[at] for at, h in enumerate(grid.headings) if h.id == centre for row in rows]
+    spreads = [row.values[at] for at, h in enumerate(grid.headings) if h.spread_of == centre for row in rows]
+    given = _given_decimals([*values, *spreads])
+    largest = max(filter(None, spreads), default=0)
+    return min(units.decimals_for(largest, 2), 9) if given is None and largest else given
+
+
+def _given_decimals(values: Sequence[Cell]) -> int | None:
     """The decimals of a column of short figures, such as accuracies, which are shown as they were given."""
     known = [value for value in values if value is not None]
     if all(type(value) in (int, float) and abs(value) < 1e9 for value in known):
-        for decimals in range(5):
+        for decimals in range(any(type(value) is float and abs(value) < 1000 for value in known), 5):
             if all(abs(round(value, decimals) - value) <= 2e-7 * abs(value) for value in known):
                 return decimals
     return None

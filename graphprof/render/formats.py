@@ -15,7 +15,7 @@ from graphprof.core import storage
 from graphprof.core.errors import check_choice, unknown
 from graphprof.core.files import FilePath, write_file
 from graphprof.core.totals import Results
-from graphprof.render import diagrams, html, latex, markup, sheets, text, traces, tvm
+from graphprof.render import diagrams, html, latex, latex_macros, markup, sheets, text, traces, tvm
 from graphprof.render.cells import Numbers
 from graphprof.render.webpage import webpage
 from graphprof.views.grid import Grid
@@ -77,6 +77,7 @@ FORMATS = [
     _latex("latex_raw"),
     _latex("latex_booktabs", ".tex"),
     _latex("latex_longtable"),
+    Format("latex_macros", "table", latex_macros.macros, options=("prefix",)),
     Format("text", "table", text.plain, (".txt",)),
     Format("mermaid", "diagram", diagrams.mermaid, (".mmd",)),
     Format("dot", "diagram", diagrams.dot, (".dot",)),

@@ -8,34 +8,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphprof.core.marks import Mark
-from graphprof.render.cells import Numbers, bare_rows, given_decimals, header_of
+from graphprof.render.cells import Numbers, bare_rows, decimals_as_given
 from graphprof.render.latex_text import escape
 from graphprof.views import units
-from graphprof.views.grid import Grid, Row
+from graphprof.views.grid import Cell, Grid, Heading, Row
 
-
-class Spread(NamedTuple):
-    """How a spread is set beside its centre, in one column."""
-
-    template: str
-    sentence: str
-
-
-_SPREADS = {  # By the centre.
-    "p50_s": Spread("({})", "Latency is the median, with the IQR in brackets."),
-    "mean_s": Spread(r"$\pm$\,{}", r"Latency is the mean $\pm$ sd."),
-}
-
-
-_SIGNS: dict[Mark, str] = {"lower": r"${\geq}$", "upper": r"${\leq}$", "estimate": r"${\approx}$"}
+SIGNS: dict[Mark, str] = {"": "", "lower": r"${\geq}$", "upper": r"${\leq}$", "estimate": r"${\approx}$"}
 
 
 class Column(NamedTuple):
-    header: str
+    heading: Heading
     unit: str
     cells: list[str]  # Not yet escaped.
     numeric: bool
-    spread: Spread | None
+    is_spread: bool  # It is set close beside the column before, under one header.
     marks: list[Mark]
 
 
@@ -45,19 +31,29 @@ class _Scale(NamedTuple):
     decimals: int = 0
 
 
-def _scale(sizes: list[float], unit: str, digits: int) -> _Scale:
+def _customary(heading: Heading, largest: float) -> str | None:
+    """Papers give compute in G, and parameters in M or B. A model too small for that gets what suits it."""
+    if heading.unit == "amount" and heading.id.endswith("params") and largest >= 1e5:
+        return "B" if largest >= 3e9 else "M"
+    is_compute = heading.unit == "amount" and heading.id.endswith(("macs", "flops"))
+    return "G" if is_compute and 1e8 <= largest < 1e14 else None
+
+
+def _scale(sizes: list[float], heading: Heading, digits: int) -> _Scale:
     """The largest value gets `digits`, and the smallest one more decimal if it needs it."""
-    if unit == "x":
-        return _Scale(1.0, "\xd7", 2)
-    largest, smallest = max(sizes), min(filter(None, sizes))
-    factor, name = 1.0, ""
-    if unit in units.SCALES:
-        # 1,960 M and 107 M read better than 1.96 G and 0.11 G.
+    unit, largest, smallest = heading.unit, max(sizes), min(filter(None, sizes), default=0)
+    factor, name = 1.0, "\xd7" * (unit == "x")
+    if pinned := heading.scale or _customary(heading, largest):
+        factor, name = units.factors(unit)[pinned], pinned
+    elif unit in units.SCALES and heading.scale is None:
+        # 1,960 ms and 107 ms read better than 1.96 s and 0.11 s.
         factor, name = units.scale_for(largest / 10 if smallest < largest / 10 else largest, unit)
     decimals = units.decimals_for(largest / factor, digits)
-    decimals += largest / factor < 1000 and units.decimals_for(smallest / factor, digits - bool(decimals)) > decimals
+    is_short = units.decimals_for(smallest / factor, digits - bool(decimals)) > decimals
+    decimals += is_short and (largest < 1000 * factor or smallest < 10 * factor)
     if factor == 1 and all(type(size) is int for size in sizes):
         decimals = 0
+    decimals = heading.decimals if heading.decimals is not None else 2 if unit == "x" else decimals
     return _Scale(factor, "1/s" if name == "/s" else name.replace("us", "\xb5s"), decimals)
 
 
@@ -69,49 +65,73 @@ def _fixed(value: float, decimals: int, mark: Mark) -> str:
     return f"{value:.{units.decimals_for(value, 1)}f}" if mark else f"<{step:.{decimals}f}"
 
 
+def _text(value: Cell, formatted: str) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value if isinstance(value, str) and value == formatted else formatted  # It may be `Latex`.
+
+
 def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column]:
     formatted = bare_rows(grid, rows, numbers)
+    is_raw = grid.style.units == "raw"
     columns = []
     scale = None
     for index, heading in enumerate(grid.headings):
         values = [row.values[index] for row in rows]
-        cells = [line[index] for line in formatted]
+        cells = [_text(value, line[index]) for value, line in zip(values, formatted, strict=True)]
         sizes = [abs(value) for value in values if type(value) in (int, float) and math.isfinite(value)]
-        numeric = not heading.is_text and len(sizes) == sum(value is not None for value in values)
-        centre = grid.headings[index - 1].id if index else None
-        spread = _SPREADS[centre] if centre and heading.spread_of == centre else None
-        settled = heading.unit in ("%", "change") or (heading.unit == "number" and given_decimals(values) is not None)
-        if not spread:
-            scalable = grid.style.units == "human" and numeric and any(sizes) and not settled
-            scale = _scale(sizes, heading.unit, grid.style.digits) if scalable else None
+        numeric = not heading.is_text and all(type(value) in (int, float) for value in values if value is not None)
+        is_spread = index > 0 and heading.spread_of == grid.headings[index - 1].id
+        as_given = heading.unit == "number" and decimals_as_given(grid, rows, index) is not None
+        if not is_spread:
+            scalable = not is_raw and numeric and sizes and not as_given and heading.unit not in ("%", "change")
+            scale = _scale(sizes, heading, grid.style.digits) if scalable and any(sizes) else None
         marks = [row.marks.get(index, "") for row in rows]
         if scale:
+            decimals = scale.decimals if heading.decimals is None else heading.decimals
             scaled = [None if value is None else value / scale.factor for value in values]
             cells = [
-                numbers.missingval
-                if value is None
-                else numbers.forced(value, index) or _fixed(value, scale.decimals, mark)
+                numbers.missingval if value is None else numbers.forced(value, index) or _fixed(value, decimals, mark)
                 for value, mark in zip(scaled, marks, strict=True)
             ]
-        columns.append(Column(header_of(heading, grid), scale.name if scale else "", cells, numeric, spread, marks))
+        is_bare = is_raw and heading.unit in ("s", "B", "/s", "FLOP/s") and f"({heading.unit})" not in heading.header
+        unit = scale.name if scale else heading.unit * is_bare
+        columns.append(Column(heading, unit, cells, numeric, is_spread, marks))
     return columns
 
 
-def typeset(column: Column, row: int, best: bool, siunitx: bool) -> str:
-    text, sign = column.cells[row], _SIGNS.get(column.marks[row], "")
-    siunitx = siunitx and column.numeric and not column.spread
-    if not column.numeric or not text[-1:].isdigit():
-        text = "" if column.spread else "--" if text == units.MISSING else sign + escape(text)
+def figure(column: Column, row: int) -> str:
+    """A number with its mark, and with its signs set as mathematics."""
+    return SIGNS[column.marks[row]] + re.sub("^[<+-]", r"${\g<0>}$", column.cells[row])
+
+
+def is_figure(column: Column, row: int) -> bool:
+    return column.numeric and column.cells[row][-1:].isdigit()
+
+
+def _typeset(column: Column, row: int, best: bool, siunitx: bool) -> str:
+    text, sign = column.cells[row], SIGNS[column.marks[row]]
+    siunitx = siunitx and column.numeric and not column.is_spread
+    if not is_figure(column, row):
+        text = "" if column.is_spread else "--" if text == units.MISSING else sign + escape(text)
         return f"{{{text}}}" if siunitx else text
-    below = text.replace("<", "$<$")
-    if column.spread:
-        return column.spread.template.format(sign + below)
-    if siunitx and below != text:
-        return f"{{{below}}}"
+    if column.is_spread:
+        return f"({figure(column, row)})" if column.heading.id == "iqr_s" else rf"$\pm$\,{figure(column, row)}"
+    if siunitx and text[0] == "<":
+        return f"{{{figure(column, row)}}}"
     if siunitx:
         return (r"\bfseries " if best else "") + (sign and f"{{{sign}}}") + text.replace(",", "")
-    text = sign + re.sub("^[+-]", r"$\g<0>$", below)
-    return rf"\textbf{{{text}}}" if best else text
+    return rf"\textbf{{{figure(column, row)}}}" if best else figure(column, row)
+
+
+def typeset(column: Column, siunitx: bool, best: Sequence[bool]) -> list[str]:
+    """All of a column's cells. Blank digits go after a plus-minus sign, so that signs and points both line up."""
+    cells = [_typeset(column, row, is_best, siunitx) for row, is_best in enumerate(best)]
+    if not column.is_spread:
+        return cells
+    widest = max((len(column.cells[row]) for row in range(len(cells)) if is_figure(column, row)), default=0)
+    blanks = [rf"\hphantom{{{'0' * (widest - len(text))}}}" * (len(text) < widest) for text in column.cells]
+    return [cell.replace(r"\,", r"\," + blank, 1) for cell, blank in zip(cells, blanks, strict=True)]
 
 
 def siunitx_spec(column: Column) -> str:
@@ -119,5 +139,5 @@ def siunitx_spec(column: Column) -> str:
     sign = "+" if any(whole[0] in "+-" for whole, _, _ in parts) else ""
     whole, fraction = (max((len(part[side].lstrip("+-<")) for part in parts), default=1) for side in (0, 2))
     if any(column.marks):  # siunitx's own comparators fail in text mode.
-        return f"S[table-format={{{_SIGNS['lower']}}}{sign}{whole}.{fraction}, table-align-text-before=false]"
+        return f"S[table-format={{{SIGNS['lower']}}}{sign}{whole}.{fraction}, table-align-text-before=false]"
     return f"S[table-format={sign}{whole}.{fraction}]"

@@ -7,6 +7,7 @@ import unicodedata
 from functools import cache
 
 from graphprof.render.cells import printable
+from graphprof.views.trusted import Latex
 
 # pylatexenc leaves these as they are, or picks glyphs that the default fonts lack or that do not match the digits.
 _OWN = {
@@ -47,6 +48,30 @@ def _character(char: str) -> str:
 
 
 def escape(text: str) -> str:
+    if isinstance(text, Latex):
+        return _guarded(text.source)
     parts = re.split("(?<=-)(?=-)", printable(text))  # Two hyphens would join into a dash.
     escaped = "{}".join("".join(map(_character, part)) for part in parts)
-    return re.sub(r"^\s*[\[*]", r"{}\g<0>", escaped)  # After a line break these would be read as its options.
+    return _guarded(escaped)
+
+
+def _guarded(source: str) -> str:
+    return re.sub(r"^\s*[\[*]", r"{}\g<0>", source)  # After a line break these would be read as its options.
+
+
+_MATHEMATICS = r"\$[^$\s](?:[^$]*[^$\s])?\$(?!\d)|\\\(.*?\\\)"
+_WITH_A_KEY = r"\\(?:\w*cite\w*|\w*ref|label|url)\*?(?:\[[^]]*\])*\{[^{}]*\}"
+_MARKUP = re.compile(rf"({_MATHEMATICS}|{_WITH_A_KEY}|\\.)|[%&#_^$<>|]|[^\0-\x7f]", re.DOTALL)
+
+
+def sentences(text: str) -> str:
+    """A caption or a note. Its commands and mathematics are kept, and a "%" or a "_" beside them is still text."""
+    if isinstance(text, Latex) or not re.search(rf"\\[a-zA-Z%&#_]|{_MATHEMATICS}", text):
+        return escape(text)
+
+    def written(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return _character(match[0])
+        return re.sub(r"(?<!\\)%", r"\\%", match[0]) if match[0][0] == "$" else match[0]
+
+    return _MARKUP.sub(written, text)

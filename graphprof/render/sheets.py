@@ -21,6 +21,8 @@ def columns_of(grid: Grid) -> dict[str, list[Cell]]:
         columns[heading.id] = [row.values[index] for row in grid.rows]
         if index in marked:
             columns[f"{heading.id}_bound"] = [row.marks.get(index) for row in grid.rows]
+    if any(row.quoted for row in grid.rows):
+        columns["quoted"] = [row.quoted for row in grid.rows]
     return columns
 
 
@@ -49,7 +51,9 @@ def workbook(grid: Grid) -> bytes:
         sheet.set_column(column, column, min(width, 80), look)
         sheet.write_string(0, column, id, bold)
         for row, value in enumerate(values, 1):
-            if isinstance(value, int | float):
+            if isinstance(value, bool):
+                sheet.write_boolean(row, column, value)
+            elif isinstance(value, int | float):
                 sheet.write_number(row, column, value)
             elif value is not None:
                 sheet.write_string(row, column, str(value))

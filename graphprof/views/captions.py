@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from graphprof.core.totals import Results
 from graphprof.core.words import counted, some
@@ -13,41 +13,69 @@ from graphprof.views.units import SIGNS
 MADE_UP = "The input is made up."
 PEAK = "Peak memory leaves weights out."
 _MEANINGS = {"lower": "a lower bound", "upper": "an upper bound", "estimate": "an estimate"}
+_FULL_SQUARE = "Attention counts the full square."
+_VERSIONS_IN_A_NOTE = 2
 
-Reports = Mapping[str, Results]  # By the name of their variant. A lone report's is "".
+Reports = Mapping[str, Results | Sequence[Results]]  # The runs of each variant, by its name. A lone report's is "".
 
 
-def conditions(results: Results) -> list[str]:
-    """The method, the input, the hardware and the FLOP convention."""
-    analysis, totals = results.analysis, results.totals
-    settings = dict(analysis.recording.configuration)
-    sentences = [f"Method: {methods}."] if (methods := footer.called_methods(analysis)) else []
-    if totals.input_shape:
-        sentences.append(f"Input: {totals.input_shape}.")
+def _each(reports: Reports) -> Iterator[tuple[str, Results]]:
+    for name, runs in reports.items():
+        yield from ((name, run) for run in ([runs] if isinstance(runs, Results) else runs))
+
+
+def _facts(results: Results) -> dict[str, str]:
+    """The method, the input and the hardware, by the words that lead up to each."""
+    analysis, settings = results.analysis, dict(results.recording.configuration)
+    facts = {"Method:": footer.called_methods(analysis), "Input:": results.totals.input_shape}
     if hardware := settings.get("gpu") or settings.get("cpu"):
         threads = settings.get("threads") if "gpu" not in settings else None
         parts = [hardware, *([f"{threads} thread{'s' * (threads != '1')}"] if threads else [])]
-        parts += [f"PyTorch {settings['torch']}"] if "torch" in settings else []
-        sentences.append(f"Measured on {', '.join(parts)}.")
-    if analysis.metered:
-        sentences.append(f"{footer.convention(analysis)}.")
+        library = [f"PyTorch {settings['torch']}"] if "torch" in settings else []
+        if analysis.timed:
+            facts["Measured on"] = ", ".join([*parts, *library])
+        else:
+            facts["Counted with"] = "".join(library)
     if len(roots := footer.timed_roots(analysis)) > 1:
-        sentences.append(f"The total's times pool the runs of {len(roots):,} roots.")
+        facts["The total's times pool the runs of"] = f"{len(roots):,} roots"
+    return {lead: fact for lead, fact in facts.items() if fact}
+
+
+def compared(reports: Reports, most: int | None = None) -> list[str]:
+    """The conditions, each said once. Where they differ, up to `most` versions are listed with their variants."""
+    runs = list(_each(reports))
+    if len({results.recording.flops_per_mac for _, results in runs}) > 1:
+        raise ValueError("cannot compare reports that count FLOPs differently: their flops_per_mac differ")
+    versions: dict[str, dict[str, list[str]]] = {}
+    for name, results in runs:
+        for lead, fact in _facts(results).items():
+            versions.setdefault(lead, {}).setdefault(fact, []).append(name)
+    sentences = []
+    for lead, names in versions.items():
+        listed = [
+            fact if len(whose) == len(runs) else f"{fact} ({some(whose, 2 if most else len(whose))})"
+            for fact, whose in names.items()
+        ]
+        if most and len(listed) > most:
+            listed[most:] = [f"and {counted(len(listed) - most, 'other')}"]
+        sentences.append(f"{lead} {'; '.join(listed)}.")
+    if metered := [results.recording for _, results in runs if results.analysis.metered]:
+        sentences.append(f"1 MAC = {counted(metered[0].flops_per_mac, 'FLOP')}.")
+        sentences += [_FULL_SQUARE] if any(recording.attention for recording in metered) else []
     return sentences
 
 
 def caption(results: Results) -> str:
     recording = results.recording
-    subject = f"Cost of {', '.join(recording.nodes[root].name for root in recording.roots)}."
-    runs = [f"Times are from {counted(recording.runs, 'run')}."] if results.analysis.whole.timed else []
-    return " ".join([subject, *conditions(results), *runs])
+    runs = f" over {counted(recording.runs, 'run')}" if results.analysis.whole.timed else ""
+    return f"Cost of {some(recording.nodes[root].name for root in recording.roots)}{runs}."
 
 
 def made_up(reports: Reports) -> list[str]:
-    names = [name for name, results in reports.items() if results.recording.made_up_input]
-    if len(names) == len(reports):
-        return [MADE_UP]
-    return [f"The input of {some(names, len(names))} is made up."] if names else []
+    names = {name: None for name, results in _each(reports) if results.recording.made_up_input}
+    if not names:
+        return []
+    return [MADE_UP if len(names) == len(reports) else f"The input of {some(names, len(names))} is made up."]
 
 
 def shows_peak(headings: Sequence[Heading]) -> bool:
@@ -55,23 +83,26 @@ def shows_peak(headings: Sequence[Heading]) -> bool:
 
 
 def annotated(grid: Grid, reports: Reports, *, has_peak: bool = False) -> Grid:
-    """With the reports' gaps at the head of its footer, and with the caveats that no caption may drop."""
-    gaps, missed = list[str](), list[str]()
-    for name, results in reports.items():
-        gaps += [f"{name}: {line}" if name else line for line in footer.gaps(results.analysis)]
+    """With the reports' gaps at the head of its footer, their conditions, and the caveats that no note may drop."""
+    lines, missed = dict[str, None](), list[str]()
+    for name, results in _each(reports):
+        lines.update(dict.fromkeys(f"{name}: {line}" if name else line for line in footer.gaps(results.analysis)))
         root = results.recording.nodes[results.recording.roots[0]].name
         missed += [name or gap.node or root for gap in results.totals.gaps]
-    caveats = made_up(reports)
-    if has_peak or shows_peak(grid.headings):
-        caveats.append(PEAK)
-    if missed:
-        caveats.append(f"Not fully measured: {some(missed)}.")
+    gaps, made = list(lines), made_up(reports)
+    return grid._replace(
+        rows=[row._replace(made_up=True) for row in grid.rows] if made else grid.rows,
+        footer=[*gaps, *grid.footer],
+        gaps=gaps,
+        conditions=compared(reports, _VERSIONS_IN_A_NOTE),
+        caveats=[*made, *[PEAK] * has_peak, *([f"Not fully measured: {some(missed)}."] if missed else [])],
+    )
+
+
+def caveats(grid: Grid) -> list[str]:
+    """The grid's own, and those that its columns and their marks call for."""
+    sentences = [*grid.caveats, *[PEAK] * shows_peak(grid.headings)]
     marks = {mark for row in (*grid.rows, *grid.totals) for mark in row.marks.values()}
     if meanings := [f"{sign} marks {_MEANINGS[mark]}" for mark, sign in SIGNS.items() if mark in marks]:
-        caveats.append(f"The sign {', '.join(meanings)}.")
-
-    rows = grid.rows
-    if made := {name for name, results in reports.items() if results.recording.made_up_input}:
-        is_variant = grid.name_header == "Variant"
-        rows = [row._replace(made_up=not is_variant or row.name in made) for row in rows]
-    return grid._replace(rows=rows, footer=[*gaps, *grid.footer], gaps=gaps, caveats=caveats)
+        sentences.append(f"The sign {', '.join(meanings)}.")
+    return list(dict.fromkeys(sentences))

@@ -12,6 +12,7 @@ from graphprof.core.marks import Mark
 from graphprof.core.metrics import METRICS
 from graphprof.views.grid import METRIC_HEADINGS, Cell, Heading, Row
 from graphprof.views.style import Style
+from graphprof.views.units import factors
 
 BUNDLES = {
     "time": ("calls", "total_s", "net_s", "total_pct", "net_pct", "p50_s", "iqr_s", "p95_s"),
@@ -92,7 +93,7 @@ def choose(choice: Choice, available: Mapping[str, Heading], default: Sequence[s
     items = [choice] if isinstance(choice, str | Column) else list(choice or ())
     exact = any(isinstance(item, str) and item[:1] not in "+-" for item in items) or (choice is not None and not items)
     chosen: dict[str, tuple[Heading, Formula | None]] = {
-        name: (available[name], None) for name in ([] if exact else default)
+        name: (available[name]._replace(optional=True), None) for name in ([] if exact else default)
     }
     for item in items:
         if isinstance(item, Column):
@@ -101,7 +102,7 @@ def choose(choice: Choice, available: Mapping[str, Heading], default: Sequence[s
             continue
         if not isinstance(item, str):
             raise TypeError(f"a column is a name or a graphprof.Column, not {item!r}")
-        name = item.lstrip("+-")
+        name = item if item in available else item.lstrip("+-")
         ids = [id for id in BUNDLES.get(name, [name]) if id in available]
         if not ids and item != "name":
             bundles = [bundle for bundle, members in BUNDLES.items() if available.keys() & members]
@@ -109,11 +110,27 @@ def choose(choice: Choice, available: Mapping[str, Heading], default: Sequence[s
         for id in ids:
             if item[0] == "-":
                 chosen.pop(id, None)
-            else:
-                chosen.setdefault(id, (available[id], None))
-    for id in style.headers:
-        check_choice("column in the style's headers:", id, {**METRIC_HEADINGS, **available, **chosen})
-    return [(h._replace(header=style.headers.get(h.id, h.header)), function) for h, function in chosen.values()]
+            elif id not in chosen or chosen[id][0].optional:
+                chosen[id] = available[id], None
+    known = {**METRIC_HEADINGS, **available, **{id: heading for id, (heading, _) in chosen.items()}}
+    for setting in ("headers", "decimals", "scales"):
+        for id in getattr(style, setting):
+            check_choice(f"column in {setting}:", id, known)
+            if setting != "headers" and (known[id].is_text or (setting == "scales" and not factors(known[id].unit))):
+                raise ValueError(f"the column {id!r} can take no {setting}")
+    for id, scale in style.scales.items():
+        check_choice(f"scale for {id}:", scale, factors(known[id].unit))
+    return [(_styled(heading, style), function) for heading, function in chosen.values()]
+
+
+def _styled(heading: Heading, style: Style) -> Heading:
+    """A spread is written as its centre is."""
+    id, centre = heading.id, heading.spread_of or heading.id
+    return heading._replace(
+        header=style.headers.get(id, heading.header),
+        decimals=style.decimals.get(id, style.decimals.get(centre)),
+        scale=style.scales.get(id, style.scales.get(centre)),
+    )
 
 
 def _own_column(column: Column, available: Mapping[str, Heading]) -> tuple[Heading, Formula | None]:
@@ -122,7 +139,7 @@ def _own_column(column: Column, available: Mapping[str, Heading]) -> tuple[Headi
     if callable(column.source):
         if column.header == "name":
             raise ValueError("'name' is the first column of every table: choose another header")
-        return Heading(column.header, column.header, column.unit or "number"), column.source
+        return Heading(str(column.header), column.header, column.unit or "number"), column.source
     check_choice("column", column.source, available)
     source = available[column.source]
     return source._replace(header=column.header, unit=column.unit or source.unit), None

@@ -12,7 +12,6 @@ from graphprof.core.totals import Results
 from graphprof.views import budget, captions
 from graphprof.views.changes import change, compared_metric, per_run
 from graphprof.views.columns import Cells, Choice, choose, row_of
-from graphprof.views.comparison import conditions
 from graphprof.views.grid import Grid, Heading
 from graphprof.views.style import Style
 
@@ -91,7 +90,7 @@ def nodes_grid(
     notes = [f"{metric.header}{' per run' if metric.over_runs else ''} of each node, largest changes first."]
     if metric.unit == "s":
         notes.append("A change within the larger IQR is noise; with single calls it is unsure.")
-    caption = " ".join(notes + conditions(variants))
+    caption = " ".join(notes)
     has_peak = metric.id == "peak_bytes"
     notes += [*([captions.PEAK] if has_peak else []), *captions.made_up(variants)]
     if rest := nodes[len(rows) :]:

@@ -22,6 +22,10 @@ class Heading(NamedTuple):
     better: Better = None
     spread_of: str | None = None
     first_only: bool = False
+    optional: bool = False  # It was not asked for by name, so LaTeX may leave it out to fit.
+    decimals: int | None = None
+    scale: str | None = None  # The one unit of all its cells, such as "ms".
+    note: str = ""  # A sentence that a paper needs below the table, if this column is in it.
 
     @property
     def is_text(self) -> bool:
@@ -31,6 +35,7 @@ class Heading(NamedTuple):
 METRIC_HEADINGS = {
     m.id: Heading(m.id, m.header, m.unit, m.adds, m.better, m.spread_of, m.first_only) for m in METRICS.values()
 }
+GROUP = Heading("group", "Group", "text")  # LaTeX makes a heading of each of its values.
 
 
 class Row(NamedTuple):
@@ -45,6 +50,7 @@ class Row(NamedTuple):
     best: frozenset[int] = frozenset()
     marks: Mapping[int, Mark] = {}  # By column, for the values that are not exact.
     made_up: bool = False  # Its figures are for a made-up input.
+    quoted: bool = False  # Its figures are from another paper.
 
 
 class Grid(NamedTuple):
@@ -53,13 +59,27 @@ class Grid(NamedTuple):
     style: Style
     totals: Sequence[Row] = ()
     footer: Sequence[str] = ()
-    caption: str = ""
+    caption: str = ""  # One short sentence.
     name_header: str = "Name"
-    rooted: bool = False  # The first row holds the whole, so only a paper needs the totals as well.
+    rooted: bool = False  # The first row holds the whole, so the totals are not shown.
     floats: bool = True  # Whether LaTeX gives it a float and its caption unasked.
     gaps: Sequence[str] = ()  # The first lines of the footer, which stand out.
-    caveats: Sequence[str] = ()  # Sentences that end every caption, the user's own too.
+    conditions: Sequence[str] = ()  # The input and the hardware, for the note below a table in a paper.
+    caveats: Sequence[str] = ()  # Sentences that end every such note, the user's own too.
 
     @property
     def shown_totals(self) -> Sequence[Row]:
         return () if self.rooted else self.totals
+
+    def with_columns(self, kept: Sequence[int]) -> Grid:
+        """With only the columns at these positions."""
+
+        def cut(row: Row) -> Row:
+            return row._replace(
+                values=[row.values[old] for old in kept],
+                best=frozenset(new for new, old in enumerate(kept) if old in row.best),
+                marks={new: row.marks[old] for new, old in enumerate(kept) if old in row.marks},
+            )
+
+        headings = [self.headings[old] for old in kept]
+        return self._replace(headings=headings, rows=list(map(cut, self.rows)), totals=list(map(cut, self.totals)))

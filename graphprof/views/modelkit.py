@@ -53,7 +53,7 @@ def modelkit_grid(results: Results, request: Request) -> Grid:
         notes.append(captions.MADE_UP)
     notes += footer.apart(analysis)
     headings = [Heading(column.header, column.header, column.metric.unit) for column in columns]
-    caption = " ".join(captions.conditions(results))
+    caption = captions.caption(results)
     grid = Grid(headings, rows, Style(units="raw"), footer=notes, caption=caption, floats=False)
     return captions.annotated(grid, {"": results}, has_peak=analysis.metered)
 

@@ -29,6 +29,23 @@ def scale_for(value: float, unit: str, digits: int = 3) -> tuple[float, str]:
     return SCALES[unit][0]
 
 
+def factors(unit: str) -> dict[str, float]:
+    """The scales that a column can be pinned to. Counts also take B, for billions."""
+    return {**{name: factor for factor, name in SCALES.get(unit, ())}, **({"B": 1e9} if unit == "amount" else {})}
+
+
+def pinned(value: Cell, unit: str, digits: int, decimals: int | None, scale: str | None) -> str:
+    """As `human`, with the decimals or the scale that the user has fixed."""
+    if type(value) not in (int, float) or not math.isfinite(value):
+        return human(value, unit, digits)
+    factor, name = scale_for(value, unit, digits) if unit in SCALES else (1.0, "")
+    if scale is not None:
+        factor, name = factors(unit)[scale], scale
+    decimals = decimals_for(value / factor, digits) if decimals is None else decimals
+    text = f"{value / factor:{'+' * (unit == 'change')},.{decimals}f}"
+    return f"{text}x" if unit == "x" else f"{text} {name}".rstrip()
+
+
 def decimals_for(value: float, digits: int) -> int:
     rounded = float(f"{abs(value):.{digits}g}")
     return max(digits - 1 - math.floor(math.log10(rounded)), 0) if 0 < rounded < math.inf else 0
