@@ -12,7 +12,7 @@ from graphprof.views.grid import Row
 from graphprof.views.trusted import Latex
 
 COLUMN_PT, PAGE_PT = 219, 345  # The narrowest in common use: ACL's column, and the page of LaTeX's article.
-GAP_PT, INDENT_EM, ROWS_ON_A_PAGE = 4, 0.8, 48  # The gap is the least between columns.
+GAP_PT, INDENT_EM, ROWS_ON_A_PAGE = 6, 0.8, 48  # The gap is the least between columns.
 # Size commands, with the width in points of a digit at 10 pt.
 _SIZES = (("", 5.0), (r"\small", 4.63), (r"\footnotesize", 4.25))
 _WIDTHS = {**dict.fromkeys(" .,:;il[]'", 0.58), **dict.fromkeys("()frjts", 0.8), **dict.fromkeys("mw%", 1.6)}
@@ -38,8 +38,10 @@ def _cells_span(column: Column) -> float:
 
 def header_lines(column: Column) -> list[str]:
     header = column.heading.header
-    width = max(round(_cells_span(column)), 8)
-    lines = [header] if isinstance(header, Latex) else textwrap.wrap(header, width, break_long_words=False) or [""]
+    width = max(round(_cells_span(column)), 11)
+    lines: list[str] = (
+        [header] if isinstance(header, Latex) else textwrap.wrap(header, width, break_long_words=False) or [""]
+    )
     if lines[-1] in ("%", "(%)") and len(lines) > 1:
         return [*lines[:-1], "(%)"]
     return [*lines, f"({column.unit})"] if column.unit else lines

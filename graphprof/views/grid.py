@@ -51,6 +51,7 @@ class Row(NamedTuple):
     marks: Mapping[int, Mark] = {}  # By column, for the values that are not exact.
     made_up: bool = False  # Its figures are for a made-up input.
     quoted: bool = False  # Its figures are from another paper.
+    stage: bool = False  # A stage, in a table that also has layers.
 
 
 class Grid(NamedTuple):
@@ -66,6 +67,8 @@ class Grid(NamedTuple):
     gaps: Sequence[str] = ()  # The first lines of the footer, which stand out.
     conditions: Sequence[str] = ()  # The input and the hardware, for the note below a table in a paper.
     caveats: Sequence[str] = ()  # Sentences that end every such note, the user's own too.
+    answer: str = ""  # The line of the footer that says what the table comes to. Text and Markdown set it apart.
+    answer_first: bool = False  # Whether they put it above the table.
 
     @property
     def shown_totals(self) -> Sequence[Row]:
