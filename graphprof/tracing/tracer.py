@@ -32,6 +32,7 @@ from graphprof.tracing.span import (
 )
 from graphprof.tracing.torchstate import is_no_real_call, loaded_torch
 from graphprof.tracing.tracks import current_track
+from graphprof.tracing.unlinked import UnlinkedCalls
 
 next_id = count(1).__next__
 _tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
@@ -56,12 +57,14 @@ class Tracer:
         self.one_run_at_a_time = False
         self._latest_root = self.idle
         self.partly_metered: set[int] = set()  # The nodes that ran a batch of metered and other requests.
+        self.unlinked = UnlinkedCalls()
         self._torch = loaded_torch()
         _tracers.add(self)
 
     def stop(self) -> None:
         """Start no more spans."""
         self.active, self.before_request, self.after_fork = False, None, None
+        self.unlinked.request = None
 
     def start(
         self,
@@ -111,6 +114,8 @@ class Tracer:
             batch.begin(span, self.host)
             if batch.is_partly_metered():
                 self.partly_metered.add(site.node)
+        elif flags & ROOT or parent.end != OPEN:
+            self.unlinked.on_start(site, span)
         if listener:
             listener.on_start(span, args, kwargs, previous if step else None)
         if self.one_run_at_a_time and flags & ROOT:
@@ -271,6 +276,8 @@ def _after_fork() -> None:
     for tracer in list(_tracers):
         tracer.log.clear()
         tracer.paths.lock = RLock()
+        if listener := tracer.current.get().run.listener:
+            listener.leave_thread()
         tracer.current.set(tracer.idle)
         if tracer.after_fork:
             tracer.after_fork()
