@@ -48,13 +48,13 @@ def latex(
     wide = wide if floating else False
     if not floating:  # It stands in the text, as wide as that is.
         text_width = text_width or 345
-    fitted = fit([columns[at] for at in shown], [*grid.rows, *totals], lines, text_width, wide, long)
+    fitted = fit([columns[at] for at in shown], grid, lines, text_width, wide, long)
     shown = [shown[at] for at in fitted.kept]
     grid, columns = grid.with_columns(shown), [columns[at] for at in shown]
 
     booktabs = tablefmt not in ("latex", "latex_raw")
     top, middle, bottom = (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
-    head = [top, *_header(grid.name_header, columns), middle]
+    head = [top, *_header(grid.name_header, columns, siunitx), middle]
     body = _body(grid, columns, groups, fitted, siunitx, middle)
     layout = _layout(columns, fitted, siunitx, stretched=not (long or fitted.shrunk))
     title = rf"\caption{{{escape(grid.caption) if caption is None else sentences(caption)}}}"
@@ -64,7 +64,7 @@ def latex(
     if long:
         first = [title + r" \\", *head, r"\endfirsthead"] if floating else []
         table = [rf"\begin{{longtable}}{layout}", *first, *head, r"\endhead", bottom, r"\endfoot", *body]
-        document = _over_pages([*setup, *table, r"\end{longtable}"], below)
+        document = _over_pages([*setup, *table, r"\end{longtable}"], below, fitted)
     else:
         setup += [r"\renewcommand{\arraystretch}{0.88}"] * (lines > _AIRY_ROWS)
         document = _in_a_box(fitted, setup, layout, [*head, *body, bottom], below)
@@ -103,21 +103,19 @@ def _groups(grid: Grid) -> dict[int, str | None]:
     return {at: name for at, name in enumerate(names) if name != (names[at - 1] if at else None)}
 
 
-def _header(name_header: str, columns: Sequence[Column]) -> list[str]:
-    """Names begin on the first line, and units end on the last."""
-    stacks, spans = [[name_header]], [(1, "l")]
+def _header(name_header: str, columns: Sequence[Column], siunitx: bool) -> list[str]:
+    """A row for each line of the headers. siunitx needs braces round what is not a number."""
+    stacks, templates = [[name_header]], ["{{{}}}" if siunitx else "{}"]
     for column in columns:
         if column.is_spread:
-            spans[-1] = 2, "c"
+            templates[-1] = r"\multicolumn{{2}}{{c}}{{{}}}"
         else:
             stacks.append(header_lines(column))
-            spans.append((1, "r" if column.numeric else "l"))
+            templates.append(templates[0])
     lines = []
     for line in range(max(map(len, stacks))):
-        titles = [f"{{{escape(stack[line])}}}" if line < len(stack) else "{}" for stack in stacks]
-        cells = [
-            t if n == 1 else rf"\multicolumn{{2}}{{{side}}}{t}" for t, (n, side) in zip(titles, spans, strict=True)
-        ]
+        titles = [escape(stack[line]) if line < len(stack) else "" for stack in stacks]
+        cells = [template.format(title) for title, template in zip(titles, templates, strict=True)]
         lines.append(" & ".join(cells) + r" \\")
     return lines
 
@@ -128,7 +126,7 @@ def _layout(columns: Sequence[Column], fitted: Fit, siunitx: bool, stretched: bo
     specs = [f"@{{{fill}}}", f"p{{{fitted.name_width}pt}}" if fitted.name_width else "l"]
     for at, column in enumerate(columns):
         if at + 1 < len(columns) and columns[at + 1].is_spread:
-            after = rf"@{{{tight}\,}}"
+            after = rf"@{{{tight}\hspace{{.25em}}}}"
         else:
             after = rf"@{{{fill}\hspace{{{GAP_PT}pt}}}}" * (column.is_spread and at + 1 < len(columns))
         is_aligned = siunitx and column.numeric and not column.is_spread
@@ -156,7 +154,9 @@ def _body(
             lines.append(rule)
         if group := groups.get(at):
             lines.append(rf"\multicolumn{{{len(columns) + 1}}}{{@{{}}l}}{{\emph{{{escape(group)}}}}} \\")
-        line = " & ".join([_name(row, bool(fitted.name_width)), *(column[at] for column in cells)])
+        line = " & ".join(
+            [_name(row._replace(label=fitted.labels[at]), bool(fitted.name_width)), *(column[at] for column in cells)]
+        )
         lines.append(line + (r" \\" if cells else r" \tabularnewline"))
     return lines
 
@@ -192,8 +192,9 @@ def _in_a_box(fitted: Fit, setup: list[str], layout: str, rows: list[str], note:
     return [box, *setup, *table, *below, r"\end{minipage}"]
 
 
-def _over_pages(table: list[str], note: str) -> list[str]:
+def _over_pages(table: list[str], note: str, fitted: Fit) -> list[str]:
     """longtable fails in two columns, so there it gets pages of its own."""
     enter = r"\csname if@twocolumn\endcsname\onecolumn\let\graphprofresume\twocolumn\else\let\graphprofresume\relax\fi"
-    below = [r"\noindent\footnotesize\raggedright", note + r"\par"] if note else []
+    box = rf"\centerline{{\parbox{{{round(max(fitted.width, COLUMN_PT))}pt}}{{\footnotesize\raggedright"
+    below = [box, note + "}}"] if note else []
     return [enter, r"\begingroup", *table, *below, r"\endgroup", r"\graphprofresume"]

@@ -50,7 +50,7 @@ def _scale(sizes: list[float], heading: Heading, digits: int) -> _Scale:
         factor, name = units.scale_for(largest / 10 if smallest < largest / 10 else largest, unit)
     decimals = units.decimals_for(largest / factor, digits)
     is_short = units.decimals_for(smallest / factor, digits - bool(decimals)) > decimals
-    decimals += is_short and (largest < 1000 * factor or smallest < 10 * factor)
+    decimals += is_short and decimals < 2 and (largest < 1000 * factor or smallest < 10 * factor)
     if factor == 1 and all(type(size) is int for size in sizes):
         decimals = 0
     decimals = heading.decimals if heading.decimals is not None else 2 if unit == "x" else decimals

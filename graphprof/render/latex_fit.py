@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graphprof.render.latex_cells import Column
-from graphprof.views.grid import Row
+from graphprof.views.grid import Grid
 from graphprof.views.trusted import Latex
 
 COLUMN_PT, PAGE_PT = 219, 345  # The narrowest in common use: ACL's column, and the page of LaTeX's article.
@@ -17,10 +19,11 @@ GAP_PT, INDENT_EM, ROWS_ON_A_PAGE = 6, 0.8, 48  # The gap is the least between c
 _SIZES = (("", 5.0), (r"\small", 4.63), (r"\footnotesize", 4.25))
 _WIDTHS = {**dict.fromkeys(" .,:;il[]'", 0.58), **dict.fromkeys("()frjts", 0.8), **dict.fromkeys("mw%", 1.6)}
 _TALL, _NARROWEST_NAME = 34, 20
+_TYPE = re.compile(r" \(\w+( x\d+)?\)")
 # Of the columns that nobody asked for, these give way, the least needed first.
 _SPARE = (
     *("throughput", "items_per_s_ratio", "output_shape", "input_shape", "device", "param_bytes", "macs_ratio"),
-    *("peak_bytes", "speedup", "total_s", "p95_s", "calls", "net_pct", "flops_pct", "params_pct"),
+    *("peak_bytes", "speedup", "total_s", "p95_s", "calls", "net_pct", "flops_pct", "params_pct", "p50_s"),
 )
 
 
@@ -37,29 +40,30 @@ def _cells_span(column: Column) -> float:
 
 
 def header_lines(column: Column) -> list[str]:
-    header = column.heading.header
+    header, unit = column.heading.header, column.unit
+    if not unit and not isinstance(header, Latex) and (percent := re.fullmatch(r"(.+) (?:%|\(%\))", header)):
+        header, unit = percent[1], "%"
     width = max(round(_cells_span(column)), 11)
     lines: list[str] = (
         [header] if isinstance(header, Latex) else textwrap.wrap(header, width, break_long_words=False) or [""]
     )
-    if lines[-1] in ("%", "(%)") and len(lines) > 1:
-        return [*lines[:-1], "(%)"]
-    return [*lines, f"({column.unit})"] if column.unit else lines
+    return [*lines, f"({unit})"] if unit else lines
 
 
-def _width(columns: Sequence[Column], digit: float) -> float:
-    """In points, with the gap before each."""
+def _widths(columns: Sequence[Column], kept: list[int]) -> tuple[list[int], float, float]:
+    """The kept columns, their width in digits, and that of their gaps in points."""
     spans: list[tuple[float, float]] = []
-    for column in columns:
+    for column in map(columns.__getitem__, kept):
         if column.is_spread:
             spans[-1] = spans[-1][0] + _cells_span(column), spans[-1][1]
         else:
             spans.append((_cells_span(column), max(map(span, header_lines(column)))))
-    return sum(max(pair) * digit + GAP_PT for pair in spans)
+    return kept, sum(map(max, spans)), GAP_PT * len(spans)
 
 
 class Fit(NamedTuple):
     kept: list[int]  # The positions of the columns.
+    labels: list[str]
     size: str
     width: float  # In points, with the least gaps.
     name_width: int | None = None  # In points, if names must wrap.
@@ -78,29 +82,42 @@ def _choices(columns: Sequence[Column]) -> Iterator[list[int]]:
             yield kept
 
 
+def _untyped(label: str) -> str:
+    """Without the type in brackets, unless the name is only a number."""
+    is_kept = isinstance(label, Latex) or label[:1].isdigit()
+    return label if is_kept else _TYPE.sub(lambda match: match[1] or "", label)
+
+
+def _naming(rows: Sequence[Row], labels: list[str]) -> tuple[list[str], list[float], float]:
+    """The labels, their widths in digits, and the largest."""
+    spans = [span(label) + 2 * INDENT_EM * row.depth + row.quoted for label, row in zip(labels, rows, strict=True)]
+    return labels, spans, max([7, *spans])
+
+
 def fit(
-    columns: Sequence[Column], rows: Sequence[Row], lines: int, text_width: float | None, wide: bool | None, long: bool
+    columns: Sequence[Column], grid: Grid, lines: int, text_width: float | None, wide: bool | None, long: bool
 ) -> Fit:
-    """Spare columns give way, then names wrap, then the table spans the page. Only then is it scaled."""
-    names = [span(row.label) + 2 * INDENT_EM * row.depth + row.quoted for row in rows]
-    longest = max([7, *names])
+    """A tree's types give way, then spare columns. Then names wrap, then it spans the page. Only then is it scaled."""
+    rows = [*grid.rows, *grid.totals]
+    full = [row.label for row in rows]
+    namings = [_naming(rows, full)]
+    if any(row.depth for row in rows):
+        namings.append(_naming(rows, list(map(_untyped, full))))
     sizes = _SIZES if text_width and (long or lines <= _TALL) else _SIZES[-1:]
     rooms = [(text_width or (PAGE_PT if wide or long else COLUMN_PT), bool(wide))]
     if long or wide is None:
         rooms.append((max(PAGE_PT, text_width or 0), True))
+    widths = [_widths(columns, kept) for kept in _choices(columns)]
     for room, is_wide in rooms:
-        for kept in _choices(columns):
-            for size, digit in sizes:
-                figures = _width([columns[at] for at in kept], digit)
-                if longest * digit + figures <= room:
-                    return Fit(kept, size, longest * digit + figures, wide=is_wide)
-        left = (room - figures) / digit
+        for (kept, digits, gaps), (labels, names, longest), (size, digit) in itertools.product(widths, namings, sizes):
+            if (width := (longest + digits) * digit + gaps) <= room:
+                return Fit(kept, labels, size, width, wide=is_wide)
+        left = (room - gaps) / digit - digits
         wrapped = sum(math.ceil(1.2 * name / max(left, 1)) - 1 for name in names if name > left)
-        if left >= _NARROWEST_NAME and (long or lines + wrapped <= ROWS_ON_A_PAGE):
-            return Fit(kept, size, room, int(left * digit), is_wide)
+        is_tidy = wrapped <= max(lines // 4, 2) and lines + wrapped <= ROWS_ON_A_PAGE
+        if left >= _NARROWEST_NAME and (long or is_tidy):
+            return Fit(kept, labels, size, room, int(left * digit), is_wide)
     if long:  # Several pages cannot be scaled.
-        return Fit(kept, r"\tiny", room, round(max(left, _NARROWEST_NAME) * digit), is_wide)
+        return Fit(kept, labels, r"\tiny", room, round(max(left, _NARROWEST_NAME) * digit), is_wide)
     wraps = longest > 2 * _NARROWEST_NAME and lines <= _TALL
-    return Fit(
-        kept, size, longest * digit + figures, round(2 * _NARROWEST_NAME * digit) if wraps else None, is_wide, True
-    )
+    return Fit(kept, labels, size, width, round(2 * _NARROWEST_NAME * digit) if wraps else None, is_wide, True)

@@ -27,7 +27,8 @@ def _each(reports: Reports) -> Iterator[tuple[str, Results]]:
 def _facts(results: Results) -> dict[str, str]:
     """The method, the input and the hardware, by the words that lead up to each."""
     analysis, settings = results.analysis, dict(results.recording.configuration)
-    facts = {"Method:": footer.called_methods(analysis), "Input:": results.totals.input_shape}
+    methods = footer.called_methods(analysis)
+    facts = {"Method:": "" if methods == "forward" else methods, "Input:": results.totals.input_shape}
     if hardware := settings.get("gpu") or settings.get("cpu"):
         threads = settings.get("threads") if "gpu" not in settings else None
         parts = [hardware, *([f"{threads} thread{'s' * (threads != '1')}"] if threads else [])]
@@ -41,7 +42,7 @@ def _facts(results: Results) -> dict[str, str]:
     return {lead: fact for lead, fact in facts.items() if fact}
 
 
-def compared(reports: Reports, most: int | None = None) -> list[str]:
+def compared(reports: Reports, most: int | None = None, *, flops: bool = True) -> list[str]:
     """The conditions, each said once. Where they differ, up to `most` versions are listed with their variants."""
     runs = list(_each(reports))
     if len({results.recording.flops_per_mac for _, results in runs}) > 1:
@@ -60,7 +61,7 @@ def compared(reports: Reports, most: int | None = None) -> list[str]:
             listed[most:] = [f"and {counted(len(listed) - most, 'other')}"]
         sentences.append(f"{lead} {'; '.join(listed)}.")
     if metered := [results.recording for _, results in runs if results.analysis.metered]:
-        sentences.append(f"1 MAC = {counted(metered[0].flops_per_mac, 'FLOP')}.")
+        sentences += [f"1 MAC = {counted(metered[0].flops_per_mac, 'FLOP')}."] if flops else []
         sentences += [_FULL_SQUARE] if any(recording.attention for recording in metered) else []
     return sentences
 
@@ -90,11 +91,12 @@ def annotated(grid: Grid, reports: Reports, *, has_peak: bool = False) -> Grid:
         root = results.recording.nodes[results.recording.roots[0]].name
         missed += [name or gap.node or root for gap in results.totals.gaps]
     gaps, made = list(lines), made_up(reports)
+    shows_flops = "FLOP" in grid.caption or any("flops" in heading.id.lower() for heading in grid.headings)
     return grid._replace(
         rows=[row._replace(made_up=True) for row in grid.rows] if made else grid.rows,
         footer=[*gaps, *grid.footer],
         gaps=gaps,
-        conditions=compared(reports, _VERSIONS_IN_A_NOTE),
+        conditions=compared(reports, _VERSIONS_IN_A_NOTE, flops=shows_flops),
         caveats=[*made, *[PEAK] * has_peak, *([f"Not fully measured: {some(missed)}."] if missed else [])],
     )
 

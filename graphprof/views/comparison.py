@@ -132,7 +132,7 @@ def _choose(
 
     sizes = [(v.figures.get("param_bytes"), v.figures.get("params")) for v in variants]
     precisions_differ = len({round(size / count, 1) for size, count in sizes if size and count}) > 1
-    needed = {*quoted, *["param_bytes"] * precisions_differ}
+    needed = {"p50_s", *quoted, *["param_bytes"] * precisions_differ}
     ids = {heading.id for heading, _ in chosen}
     result: Chosen = [(GROUP, None)] if any(variant.group for variant in variants) else []
     for heading, function in chosen:
@@ -174,7 +174,7 @@ def _described(grid: Grid, variants: Sequence[Variant], base: Variant) -> Grid:
     titled = by_title(variants)
     reports = {title: variant.runs for title, variant in titled.items() if variant.runs}
     against = f"Ratios are against {next(title for title, variant in titled.items() if variant is base)}."
-    counts = sorted({len(runs) for runs in reports.values()} - {1})
+    counts = sorted({len(runs) for runs in reports.values()}) if any(runs[1:] for runs in reports.values()) else []
     across = f"{' or '.join(map(str, counts))} independent runs"
     notes = {
         h.id: against if h.unit == "x" else f"Latency is the mean \xb1 sd of the medians of {across}."
