@@ -102,13 +102,13 @@ def choose(choice: Choice, available: Mapping[str, Heading], default: Sequence[s
             continue
         if not isinstance(item, str):
             raise TypeError(f"a column is a name or a graphprof.Column, not {item!r}")
-        name = item if item in available else item.lstrip("+-")
+        sign, name = (item[0], item[1:]) if item.startswith(("+", "-")) and item not in available else ("", item)
         ids = [id for id in BUNDLES.get(name, [name]) if id in available]
         if not ids and item != "name":
             bundles = [bundle for bundle, members in BUNDLES.items() if available.keys() & members]
             raise unknown("column", name, [*available, *bundles])
         for id in ids:
-            if item[0] == "-":
+            if sign == "-":
                 chosen.pop(id, None)
             elif id not in chosen or chosen[id][0].optional:
                 chosen[id] = available[id], None
