@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graphprof.render.latex_cells import Column
-from graphprof.views.grid import Grid
+from graphprof.views.grid import Grid, Row
 from graphprof.views.trusted import Latex
 
 COLUMN_PT, PAGE_PT = 219, 345  # The narrowest in common use: ACL's column, and the page of LaTeX's article.
@@ -50,15 +50,25 @@ def header_lines(column: Column) -> list[str]:
     return [*lines, f"({unit})"] if unit else lines
 
 
-def _widths(columns: Sequence[Column], kept: list[int]) -> tuple[list[int], float, float]:
-    """The kept columns, their width in digits, and that of their gaps in points."""
-    spans: list[tuple[float, float]] = []
-    for column in map(columns.__getitem__, kept):
+class _Figures(NamedTuple):
+    """A choice of columns."""
+
+    kept: list[int]
+    digits: float
+    gaps: float  # In points.
+
+    def width(self, digit: float) -> float:
+        return self.digits * digit + self.gaps
+
+
+def _figures(columns: Sequence[Column], kept: list[int]) -> _Figures:
+    spans: list[tuple[float, float]] = []  # Of the cells, and of their header.
+    for column in (columns[at] for at in kept):
         if column.is_spread:
             spans[-1] = spans[-1][0] + _cells_span(column), spans[-1][1]
         else:
             spans.append((_cells_span(column), max(map(span, header_lines(column)))))
-    return kept, sum(map(max, spans)), GAP_PT * len(spans)
+    return _Figures(kept, sum(map(max, spans)), GAP_PT * len(spans))
 
 
 class Fit(NamedTuple):
@@ -88,10 +98,15 @@ def _untyped(label: str) -> str:
     return label if is_kept else _TYPE.sub(lambda match: match[1] or "", label)
 
 
-def _naming(rows: Sequence[Row], labels: list[str]) -> tuple[list[str], list[float], float]:
-    """The labels, their widths in digits, and the largest."""
+class _Names(NamedTuple):
+    labels: list[str]
+    spans: list[float]
+    longest: float
+
+
+def _names(rows: Sequence[Row], labels: list[str]) -> _Names:
     spans = [span(label) + 2 * INDENT_EM * row.depth + row.quoted for label, row in zip(labels, rows, strict=True)]
-    return labels, spans, max([7, *spans])
+    return _Names(labels, spans, max([7, *spans]))
 
 
 def fit(
@@ -99,25 +114,27 @@ def fit(
 ) -> Fit:
     """A tree's types give way, then spare columns. Then names wrap, then it spans the page. Only then is it scaled."""
     rows = [*grid.rows, *grid.totals]
-    full = [row.label for row in rows]
-    namings = [_naming(rows, full)]
+    namings = [_names(rows, [row.label for row in rows])]
     if any(row.depth for row in rows):
-        namings.append(_naming(rows, list(map(_untyped, full))))
+        namings.append(_names(rows, [_untyped(row.label) for row in rows]))
+    choices = [_figures(columns, kept) for kept in _choices(columns)]
     sizes = _SIZES if text_width and (long or lines <= _TALL) else _SIZES[-1:]
     rooms = [(text_width or (PAGE_PT if wide or long else COLUMN_PT), bool(wide))]
     if long or wide is None:
         rooms.append((max(PAGE_PT, text_width or 0), True))
-    widths = [_widths(columns, kept) for kept in _choices(columns)]
+
+    fewest, shortest, (smallest, narrow) = choices[-1], namings[-1], sizes[-1]
     for room, is_wide in rooms:
-        for (kept, digits, gaps), (labels, names, longest), (size, digit) in itertools.product(widths, namings, sizes):
-            if (width := (longest + digits) * digit + gaps) <= room:
-                return Fit(kept, labels, size, width, wide=is_wide)
-        left = (room - gaps) / digit - digits
-        wrapped = sum(math.ceil(1.2 * name / max(left, 1)) - 1 for name in names if name > left)
+        for figures, names, (size, digit) in itertools.product(choices, namings, sizes):
+            if (width := names.longest * digit + figures.width(digit)) <= room:
+                return Fit(figures.kept, names.labels, size, width, wide=is_wide)
+        left = (room - fewest.width(narrow)) / narrow
+        wrapped = sum(math.ceil(1.2 * name / max(left, 1)) - 1 for name in shortest.spans if name > left)
         is_tidy = wrapped <= max(lines // 4, 2) and lines + wrapped <= ROWS_ON_A_PAGE
         if left >= _NARROWEST_NAME and (long or is_tidy):
-            return Fit(kept, labels, size, room, int(left * digit), is_wide)
+            return Fit(fewest.kept, shortest.labels, smallest, room, int(left * narrow), is_wide)
     if long:  # Several pages cannot be scaled.
-        return Fit(kept, labels, r"\tiny", room, round(max(left, _NARROWEST_NAME) * digit), is_wide)
-    wraps = longest > 2 * _NARROWEST_NAME and lines <= _TALL
-    return Fit(kept, labels, size, width, round(2 * _NARROWEST_NAME * digit) if wraps else None, is_wide, True)
+        return Fit(fewest.kept, shortest.labels, r"\tiny", room, round(_NARROWEST_NAME * narrow))
+    wraps = shortest.longest > 2 * _NARROWEST_NAME and lines <= _TALL
+    name_width = round(2 * _NARROWEST_NAME * narrow) if wraps else None
+    return Fit(fewest.kept, shortest.labels, smallest, width, name_width, is_wide, shrunk=True)
