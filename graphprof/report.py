@@ -25,7 +25,7 @@ from graphprof.table import Diagram, Table
 from graphprof.views import footer
 from graphprof.views.budget import MAX_ROWS
 from graphprof.views.columns import Choice, Where
-from graphprof.views.modelkit import modelkit_grid
+from graphprof.views.modelkit import data_grid, text_grid
 from graphprof.views.picture import make_picture
 from graphprof.views.request import ROW_OPTIONS, Request
 from graphprof.views.style import Style
@@ -138,10 +138,11 @@ class Report:
                 f"{', '.join(options)} would be ignored: a dict takes depth, where, max_rows and fold, "
                 "and the options for text need print_table=True"
             )
-        grid = modelkit_grid(self._results, request)
         if print_table:
+            style, opened = chosen_style(None, options.pop("units", None)), bool(rows.keys() - {"fold"})
+            grid = text_grid(self._results, request, style, opened=opened)
             return Table(grid).render(options.pop("tablefmt", "simple"), **options)
-        columns = sheets.columns_of(grid)
+        columns = sheets.columns_of(data_grid(self._results.analysis, request))
         return {"Name": columns.pop("name"), **columns}
 
     def diagram(

@@ -215,7 +215,7 @@ def test_the_values_view():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"view": "graph"}, "tree, flat, ops"),
+        ({"view": "graph"}, "tree, flat, types, kinds, ops"),
         ({"columns": ["mac"]}, "unknown column 'mac'.*macs"),
         ({"view": "ops", "depth": 1}, "depth applies"),
         ({"view": "params", "fold": True}, "fold applies"),
@@ -249,7 +249,7 @@ def test_a_style_survives_yaml_as_people_save_it(tmp_path, small):
             Style.load(path)
 
 
-def test_slight_ops_get_no_rows_among_stages():
+def test_ops_get_no_rows_among_stages():
     class Pipeline:
         def __init__(self):
             self.net = torch.nn.Linear(200, 200)
@@ -259,4 +259,5 @@ def test_slight_ops_get_no_rows_among_stages():
 
     report = graphprof.summary(Pipeline(), torch.ones(1, 200))
     table = report.table(columns=["net_flops"]).to_dict()
-    assert table == {"name": ["Pipeline", "net", "Pipeline:mm"], "net_flops": [200, 80_200, 400]}
+    assert table == {"name": ["Pipeline", "net"], "net_flops": [600, 80_200]}
+    assert graphprof.summary(Residual(), torch.ones(1, 4), layers=0).table().to_dict()["name"] == ["Residual"]

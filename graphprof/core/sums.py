@@ -125,12 +125,14 @@ class Sums:
 
     @cached_property
     def stages(self) -> set[int]:
-        """The nodes that are models in their own right. The others are layers: torch modules that only modules hold."""
-        nodes = self.recording.nodes  # Only a torch module has a mode.
-        held = {child for node in nodes if node.mode for child in node.declares}
-        held -= {child for node in nodes if not node.mode for child in node.declares}
-        held -= set(self.recording.roots)
-        return {index for index, node in enumerate(nodes) if not (node.mode and index in held)}
+        """The nodes that are models in their own right. The others are layers, and what only layers hold."""
+        nodes, roots = self.recording.nodes, self.recording.roots  # Only a torch module has a mode.
+        in_modules = {child for node in nodes if node.mode for child in node.declares}
+        in_modules -= {child for node in nodes if not node.mode for child in node.declares}
+        layers = {index for index in in_modules.difference(roots) if nodes[index].mode}
+        of_stages = {child for index, node in enumerate(nodes) if index not in layers for child in node.declares}
+        parts = {index for index in in_modules.difference(roots, of_stages) if nodes[index].type != "stage"}
+        return set(range(len(nodes))) - layers - parts
 
     @cached_property
     def holders(self) -> set[int]:

@@ -68,7 +68,7 @@ def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
     rows = [*grid.rows, *grid.shown_totals]
     table = []
     for row, cells in zip(rows, format_rows(grid, rows, numbers), strict=True):
-        line = [indent * row.depth + escape(row.label)]
+        line = [indent * row.depth + (bold if row.stage and is_markdown else "{}").format(escape(row.label))]
         for index, (cell, value) in enumerate(zip(cells, row.values, strict=True)):
             is_text = isinstance(value, str) or index in row.marks or (value is None and tablefmt == "rst")
             cell = escape(cell) if is_text else cell
@@ -88,4 +88,7 @@ def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
     if not grid.footer or tablefmt == "tsv":
         return text
     bullet = "- " if is_markdown else "| " if tablefmt == "rst" else ""
-    return "\n".join([text, "", *(bullet + escape(line) for line in grid.footer)])
+    notes = "\n".join(bullet + escape(line) for line in grid.footer if line != grid.answer)
+    answer = escape(grid.answer)
+    parts = [bold.format(answer) if is_markdown else answer, text] if grid.answer_first else [text, answer]
+    return "\n\n".join(filter(None, [*parts, notes]))

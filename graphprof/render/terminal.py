@@ -39,6 +39,10 @@ def _bar(share: float, ascii_only: bool) -> str:
     return "#" * (full + (part >= 4)) if ascii_only else "\u2588" * full + _EIGHTHS[part].strip()
 
 
+def _look(row: Row, grid: Grid, accent: str) -> str:
+    return "dim" if row.muted else f"bold {accent}" if row.stage else "bold" if grid.rooted and not row.depth else ""
+
+
 def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
     style, rows = grid.style, [*grid.rows, *grid.shown_totals]
     accent = "" if style.color == "none" else style.color
@@ -52,10 +56,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
         for index, header in enumerate(headers)
     }
     names = [
-        Text.assemble(
-            (guide, "dim"),
-            (printable(row.label), "dim" if row.muted else "bold" if row.depth < 2 and grid.rooted else ""),
-        )
+        Text.assemble((guide, "dim"), (printable(row.label), _look(row, grid, accent)))
         for row, guide in zip(rows, _guides(rows, options.ascii_only), strict=True)
     ]
     longest = max([cell_len(grid.name_header), *(name.cell_len for name in names)])
@@ -105,7 +106,10 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
             style="bold" if position >= len(grid.rows) else "",
             end_section=framed and position == len(grid.rows) - 1,
         )
+    if grid.answer_first:
+        yield Text(printable(grid.answer) + "\n", "bold")
     yield table
     notes = [f"Too narrow for: {', '.join(reversed(dropped))}."] if dropped else []
-    for note in ["", *grid.gaps, *notes, *grid.footer[len(grid.gaps) :]] if notes or grid.footer else ():
+    notes += [line for line in grid.footer[len(grid.gaps) :] if not (grid.answer_first and line == grid.answer)]
+    for note in ["", *grid.gaps, *notes] if notes or grid.gaps else ():
         yield Text(printable(note), ("yellow" if accent else "bold") if note in grid.gaps else "dim")

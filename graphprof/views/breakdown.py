@@ -70,10 +70,14 @@ def _paths(analysis: Analysis, nodes: Sequence[int]) -> list[int]:
     return [path for node in nodes for path in analysis.paths_of[node] if path not in analysis.apart]
 
 
-def _item(analysis: Analysis, name: str, nodes: list[int], kinds: Sequence[str]) -> Item:
+def own_share(analysis: Analysis, nodes: list[int]) -> Share:
     paths = _paths(analysis, nodes)
     net = analysis.own_cost(paths, sum(analysis.owned_params[node] for node in nodes))
-    share, whole = Share(analysis, nodes, paths, net), analysis.whole
+    return Share(analysis, nodes, paths, net)
+
+
+def _item(analysis: Analysis, name: str, nodes: list[int], kinds: Sequence[str]) -> Item:
+    share, whole = own_share(analysis, nodes), analysis.whole
     values: dict[str, Value] = {id: METRICS[id].read(share) for id in (*_NET, "type")}
     marks: dict[str, Mark] = marks_of(share, values)
     for id, source in {**_SAME, "run_s": "net_s"}.items():
@@ -86,4 +90,4 @@ def _item(analysis: Analysis, name: str, nodes: list[int], kinds: Sequence[str])
         marks[id] = METRICS[id].percent_mark(marks[source], whole)
     distinct = {kinds[node] for node in nodes}
     values.update(count=len(nodes), kind=distinct.pop() if len(distinct) == 1 else "various")
-    return Item(name, values, net.ns if analysis.timed else net.flops, marks)
+    return Item(name, values, share.net.ns if analysis.timed else share.net.flops, marks)

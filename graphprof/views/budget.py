@@ -28,6 +28,12 @@ def rest_label(rows: int) -> str:
     return f"... {rows:,} more"
 
 
+def rest_entry(rest: list[Entry], parent_name: str) -> Entry:
+    row = combine(rest, rest_label(sum(entry.repeats for entry in rest)))
+    row.kind, row.prefix = "rest", f"{parent_name} " if parent_name else ""
+    return row
+
+
 def trim_list(items: Sequence[Item], room: int | None, weight: Callable[[Item], float] | None = None) -> list[Item]:
     """The first items that fit or, with `weight`, the weightiest. They keep their order."""
     if weight is None or room is None:
@@ -65,9 +71,7 @@ def trim_tree(tops: list[Entry], max_rows: int, flat: bool) -> list[Entry]:
         if entry not in opened or (flat and is_inner and sum(child.weight for child in rest) < _SLIGHT):
             entry.children = kept
         elif len(rest) > 1:  # A single one takes no more room than the row that would stand for it.
-            row = combine(rest, rest_label(sum(child.repeats for child in rest)))
-            row.kind, row.prefix = "rest", f"{entry.name} " if entry.name else ""
-            entry.children = [*kept, row]
+            entry.children = [*kept, rest_entry(rest, entry.name)]
         pending += entry.children
     return above.children
 

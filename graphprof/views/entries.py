@@ -11,7 +11,6 @@ from graphprof.core.recording import OpCount
 
 Kind = Literal["node", "op", "rest"]  # "rest" stands for the siblings that were left out.
 Step = TypeVar("Step")
-_NOTABLE_OP = 0.01  # The share of the FLOPs that earns an op without MACs a row among stages.
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +23,7 @@ class Entry:
     kind: Kind = "node"
     prefix: str = ""  # The rest of the name.
     op: OpCount | None = None
+    is_stage: bool = False  # Otherwise it is a layer or an op.
     repeats: int = 1
     structure: int = 0  # Equal for entries that can fold together.
     weight: float = 0.0  # Its largest share of the time, the compute or the parameters.
@@ -59,6 +59,7 @@ def build(analysis: Analysis, *, once: bool, idle: bool) -> list[Entry]:
             if once and node in first:
                 continue
             entry = Entry(recording.nodes[node].name, [node], analysis.paths_of[node] if once else own)
+            entry.is_stage = node in analysis.stages
             first.setdefault(node, entry)
             parent.children.append(entry)
             below = []
@@ -84,7 +85,7 @@ def _add_idle_nodes(analysis: Analysis, top: Entry, first: dict[int, Entry]) -> 
             wanted.update(dag.parents[node][:1])
     for node in dag.top_down:
         if node in wanted and node not in first:
-            first[node] = Entry(recording.nodes[node].name, [node], [])
+            first[node] = Entry(recording.nodes[node].name, [node], [], is_stage=node in analysis.stages)
             (first[dag.parents[node][0]] if dag.parents[node] else top).children.append(first[node])
 
 
@@ -138,15 +139,13 @@ def in_execution_order(children: Sequence[tuple[int, Step]], ops: Sequence[tuple
 
 
 def add_ops(analysis: Analysis, tops: list[Entry], room: int, depth: int | None) -> None:
-    """Give the functional ops of composite nodes rows among their children, if all of them fit."""
+    """Give the functional ops of composite nodes rows among their layers, if all of them fit. Never among stages."""
     paths = analysis.recording.paths
     found: list[tuple[Entry, list[tuple[int, OpCount]]]] = []
     for entry in walk(tops):
         ops = [(path, op) for path in entry.paths for op in paths[path].metering.ops]
-        if entry.children and not analysis.recording.nodes[entry.nodes[0]].mode:  # Its rows are stages.
-            least = _NOTABLE_OP * analysis.whole.flops
-            ops = [(at, op) for at, op in ops if op.macs or not op.known or analysis.op_cost(op, at).flops > least]
-        if entry.children or (entry in tops and len(ops) > 1 and depth != 0):
+        is_whole_model = tops == [entry] and len(ops) > 1 and depth != 0 and entry.nodes[0] not in analysis.holders
+        if (entry.children or is_whole_model) and not any(child.is_stage for child in entry.children):
             found.append((entry, ops))
     if sum(len(ops) for _, ops in found) > room:
         return

@@ -10,14 +10,16 @@ from graphprof.core.analysis import Analysis
 from graphprof.views.entries import Entry
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,17})", re.DOTALL)
+_INNER = re.compile(r"(?<![0-9])(?<!\.\.)(?:0|[1-9][0-9]{0,17})(?=\.[^.])")
 _STRUCTURE = attrgetter("label", "structure")
 _LONGEST_PATTERN = 6
 _FEW_STAGES = 16
 _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.05, 4
 
 
-def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry]) -> None:
-    """`entries` is all of `tops`, parents first."""
+def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry], *, room: int = 0) -> None:
+    """`entries` is all of `tops`, parents first. As many stages or alternating layers as `room` stay apart."""
+    keeps_stages = sum(entry.is_stage for entry in entries) <= room
     nodes = analysis.recording.nodes
     structures: dict[object, int] = {}
     for entry in reversed(entries):
@@ -25,20 +27,21 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry]) -> None:
         entry.structure = structures.setdefault((nodes[entry.nodes[0]].type, not entry.paths, *inside), len(structures))
     pending, roots = list(tops), set(tops)
     for entry in pending:
-        if len(entry.children) > 1:
+        if len(entry.children) > 1 and not (keeps_stages and all(child.is_stage for child in entry.children)):
             is_top = entry in roots
             if is_top and len(entry.children) <= _FEW_STAGES:  # These fold only if they are also of one size.
                 for child in entry.children:
                     size = analysis.weights.params_below[child.nodes[0]]
                     child.structure = structures.setdefault((child.structure, size), len(structures))
-            entry.children = _fold_siblings(entry.children, 3 if is_top else 2)
+            longest = _LONGEST_PATTERN if len(entry.children) > room else 1
+            entry.children = _fold_siblings(entry.children, 3 if is_top else 2, longest)
         for child in entry.children:
             if child.prefix:
                 child.prefix = f"{entry.name}."
         pending += entry.children
 
 
-def _fold_siblings(siblings: list[Entry], least: int) -> list[Entry]:
+def _fold_siblings(siblings: list[Entry], least: int, longest: int) -> list[Entry]:
     matches = [_NUMBERED.fullmatch(entry.label) for entry in siblings]
     folded: list[Entry] = []
 
@@ -48,11 +51,34 @@ def _fold_siblings(siblings: list[Entry], least: int) -> list[Entry]:
 
     for key, indices in groupby(range(len(siblings)), run_of):
         run = [siblings[index] for index in indices]
-        folded += _fold_run(run, key[0], least) if isinstance(key, tuple) and len(run) >= least else run
+        folded += _fold_run(run, key[0], least, longest) if isinstance(key, tuple) and len(run) >= least else run
     return folded
 
 
-def _fold_run(run: list[Entry], base: str, least: int) -> list[Entry]:
+def fold_inner_numbers(tops: list[Entry]) -> None:
+    """After `fold`, for the siblings that a filter has taken out of their blocks: `h.0.mlp` and `h.1.mlp`."""
+    pending = list(tops)
+    for parent in pending:
+        order = {child.nodes[0]: at for at, child in enumerate(parent.children)}
+        for place in reversed(range(max((len(_INNER.findall(c.label)) for c in parent.children), default=0))):
+            groups: dict[tuple[str, str, int], list[tuple[int, Entry]]] = {}
+            folded = []
+            for child in parent.children:
+                if found := list(_INNER.finditer(child.label))[place : place + 1]:
+                    key = child.label[: found[0].start()], child.label[found[0].end() :], child.structure
+                    groups.setdefault(key, []).append((int(found[0][0]), child))
+                else:
+                    folded.append(child)
+            for (base, tail, _), members in groups.items():
+                for _, run in groupby(enumerate(members), lambda member: member[1][0] - member[0]):
+                    folded += _fold_run([entry for _, (_, entry) in run], base, 2, 1, tail)
+            parent.children = sorted(folded, key=lambda child: order[child.nodes[0]])
+        for child in parent.children:
+            child.prefix = child.prefix and f"{parent.name}."
+        pending += parent.children
+
+
+def _fold_run(run: list[Entry], base: str, least: int, longest: int, tail: str = "") -> list[Entry]:
     # A block that costs far more than those like it is what the reader is looking for.
     weights: dict[int, list[float]] = {}
     for entry in run:
@@ -67,28 +93,29 @@ def _fold_run(run: list[Entry], base: str, least: int) -> list[Entry]:
     folded, start = [], 0
     while start < len(run):
         length, period = 1, 1
-        for trial in range(1, _LONGEST_PATTERN + 1):
+        for trial in range(1, longest + 1):
             end = start + trial
             while end < len(run) and structures[end] == structures[end - trial]:
                 end += 1
             if (end - start) // trial >= least and end - start > length:
                 length, period = end - start, trial
-        folded += [_merge(run[start + offset : start + length : period], base, period) for offset in range(period)]
+        folded += [_merge(run[start + at : start + length : period], base, period, tail) for at in range(period)]
         start += length
     return folded
 
 
-def _merge(repeats: list[Entry], base: str, period: int) -> Entry:
+def _merge(repeats: list[Entry], base: str, period: int, tail: str) -> Entry:
     if len(repeats) == 1:
         return repeats[0]
-    first, second, last = (repeats[index].label[len(base) :] for index in (0, 1, -1))
+    first, second, last = (repeats[index].label[len(base) :].removesuffix(tail) for index in (0, 1, -1))
     span = f"{first}..{last}" if period == 1 else f"{first},{second}" + (f"..{last}" if len(repeats) > 2 else "")
-    merged = combine(repeats, base + span)
-    merged.repeats = len(repeats)
+    merged = combine(repeats, base + span + tail)
+    merged.repeats = sum(entry.repeats for entry in repeats)
     pending = [(merged, repeats)]
     for target, parts in pending:
         for alike in zip(*(part.children for part in parts), strict=True):
             target.children.append(combine(list(alike), alike[0].label))
+            target.children[-1].repeats = alike[0].repeats
             pending.append((target.children[-1], list(alike)))
     return merged
 
@@ -97,4 +124,5 @@ def combine(parts: list[Entry], label: str) -> Entry:
     nodes = list(dict.fromkeys([node for part in parts for node in part.nodes]))
     paths = [path for part in parts for path in part.paths]
     weight = sum([part.weight for part in parts])
-    return Entry(label, nodes, paths, prefix=parts[0].prefix, structure=parts[0].structure, weight=weight)
+    first, is_stage = parts[0], all(part.is_stage for part in parts)
+    return Entry(label, nodes, paths, prefix=first.prefix, is_stage=is_stage, structure=first.structure, weight=weight)

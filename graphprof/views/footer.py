@@ -13,7 +13,7 @@ from graphprof.views.units import human, raw
 
 _NOTABLE_OVERHEAD_PCT = 2
 _GAPS_OF_A_KIND, _LATENCIES = 3, 8
-_WORDS = {"": "", "lower": "at least ", "upper": "at most ", "estimate": "about "}
+MARK_WORDS = {"": "", "lower": "at least ", "upper": "at most ", "estimate": "about "}
 
 
 def overview(results: Results) -> list[str]:
@@ -90,7 +90,7 @@ def _figure(share: Share, id: str, *, exactly: bool = False, unit: str = "") -> 
     metric = METRICS[id]
     value = metric.read(share)
     text = (raw if exactly else human)(value, unit or metric.unit)
-    return text if value is None else _WORDS[metric.mark(share)] + text
+    return text if value is None else MARK_WORDS[metric.mark(share)] + text
 
 
 def _parameters(whole: Share, totals: Totals) -> Iterator[str]:

@@ -1,14 +1,19 @@
-"""The flat view under the headers of modelkit's profiler."""
+"""The nodes under the headers of modelkit's profiler: all of them as data, and the few that matter as text."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphprof.core.analysis import Analysis
 from graphprof.core.metrics import METRICS, Metric
 from graphprof.core.totals import Results
 from graphprof.views import captions, footer, nodes
+from graphprof.views.entries import Entry
 from graphprof.views.grid import Grid, Heading, Row
+from graphprof.views.nodes import Line
 from graphprof.views.request import Request
+from graphprof.views.stages import Outline
 from graphprof.views.style import Style
 
 
@@ -17,7 +22,7 @@ class _Column(NamedTuple):
     metric: Metric
     per_call: bool = False
 
-    def read(self, line: nodes.Line) -> float | None:
+    def read(self, line: Line) -> float | None:
         value = self.metric.number(line.share)
         if value is None or not self.per_call:
             return value
@@ -38,28 +43,70 @@ _METERED = [
     _Column("FLOPs", METRICS["flops"]),
     _Column("Peak memory (B)", METRICS["peak_bytes"]),
 ]
+_PEAK = Heading("peak_bytes", "peak memory", "B")
 
 
-def modelkit_grid(results: Results, request: Request) -> Grid:
+def data_grid(analysis: Analysis, request: Request) -> Grid:
+    return _grid(analysis, _select(analysis, request).lines, Style(units="raw"))
+
+
+def text_grid(results: Results, request: Request, style: Style, *, opened: bool) -> Grid:
+    """Unless it is `opened`, as far as the request says, its rows are those of the outline."""
+    request.check()
     analysis = results.analysis
-    columns = _TIMED + (_METERED if analysis.metered else [])
-    request = request._replace(view="flat", sort="total_s" if analysis.timed else "flops")
-    selection = nodes.select(analysis, request, extras=False)
-    rows = [_row(line, columns) for line in selection.lines]
-    notes = [selection.note] if selection.note else []
+    outline = Outline(analysis, None if opened else request.fold)
+    selection = _select(analysis, request) if opened else outline.selection
+    lines = _arranged(analysis, selection.lines)
+    finding = outline.finding()
+    notes = [finding, selection.note, nodes.folding_note(lines, [_PEAK] if analysis.metered else [])]
     if analysis.metered:
         notes.append(f"Compute and memory are per run, and the peak leaves weights out; {footer.convention(analysis)}.")
-    if results.recording.made_up_input:
-        notes.append(captions.MADE_UP)
-    notes += footer.apart(analysis)
-    headings = [Heading(column.header, column.header, column.metric.unit) for column in columns]
-    caption = captions.caption(results)
-    grid = Grid(headings, rows, Style(units="raw"), footer=notes, caption=caption, floats=False)
+    notes += [captions.MADE_UP * results.recording.made_up_input, *footer.apart(analysis)]
+    grid = _grid(analysis, lines, style)
+    grid = grid._replace(footer=list(filter(None, notes)), answer=finding, caption=captions.caption(results))
     return captions.annotated(grid, {"": results}, has_peak=analysis.metered)
 
 
-def _row(line: nodes.Line, columns: list[_Column]) -> Row:
+def _select(analysis: Analysis, request: Request) -> nodes.Selection:
+    request = request._replace(view="flat", sort="total_s" if analysis.timed else "flops")
+    return nodes.select(analysis, request, extras=False)
+
+
+def _arranged(analysis: Analysis, lines: Sequence[Line]) -> list[Line]:
+    """The stages by their total cost, as in modelkit, and each one's layers below it."""
+    shares = {line.entry: line.share for line in lines}
+
+    def by_cost(siblings: Sequence[Entry]) -> list[Entry]:
+        def place(entry: Entry) -> tuple[bool, bool, int]:
+            share = shares[entry]
+            return not share.in_runs, entry.kind == "rest", -(share.total_ns if analysis.timed else share.flops)
+
+        return sorted(siblings, key=place)
+
+    below = {child for entry in shares for child in entry.children}
+    stages = [entry for entry in shares if entry not in below]
+    for stage in stages:
+        stages += [child for child in stage.children if child.is_stage]
+    arranged, stack = [], [(stage, 0) for stage in reversed(by_cost(stages))]
+    while stack:
+        entry, depth = stack.pop()
+        arranged.append(Line(entry, depth, shares[entry]))
+        layers = [child for child in entry.children if depth or not child.is_stage]
+        stack += [(layer, depth + 1) for layer in reversed(by_cost(layers))]
+    return arranged
+
+
+def _grid(analysis: Analysis, lines: Sequence[Line], style: Style) -> Grid:
+    columns = _TIMED + (_METERED if analysis.metered else [])
+    headers = [column.header if style.units == "raw" else column.header.removesuffix(" (B)") for column in columns]
+    headings = [Heading(c.header, header, c.metric.unit) for c, header in zip(columns, headers, strict=True)]
+    stages = nodes.stages_among_layers(lines)
+    return Grid(headings, [_row(line, columns, line.entry in stages) for line in lines], style, floats=False)
+
+
+def _row(line: Line, columns: list[_Column], is_stage: bool) -> Row:
     values = [column.read(line) for column in columns]
     marks = {at: column.metric.mark(line.share) for at, column in enumerate(columns) if values[at] is not None}
-    label = nodes.label_of(line, full=True, typed=False)
-    return Row(line.entry.name, label, values, marks={at: mark for at, mark in marks.items() if mark})
+    label = nodes.label_of(line, full=not line.depth, typed=bool(line.depth))
+    known = {at: mark for at, mark in marks.items() if mark}
+    return Row(line.entry.name, label, values, line.depth, marks=known, stage=is_stage)

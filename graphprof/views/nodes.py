@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis, Share
@@ -12,7 +12,7 @@ from graphprof.core.sums import Cost, add_costs
 from graphprof.views import budget, entries, folding
 from graphprof.views.columns import Cells, Order, cells_of, matcher
 from graphprof.views.entries import Entry
-from graphprof.views.grid import METRIC_HEADINGS
+from graphprof.views.grid import METRIC_HEADINGS, Heading
 from graphprof.views.request import Request
 
 
@@ -37,7 +37,7 @@ def select(analysis: Analysis, request: Request, *, extras: bool = True) -> Sele
     flat, depth, where, max_rows = request.view == "flat", request.depth, request.where, request.max_rows
 
     tops = entries.build(analysis, once=flat, idle=extras)
-    built = kept = entries.walk(tops)
+    kept = entries.walk(tops)
     if depth is not None or where is not None:
         entries.prune(tops, depth, None if where is None else _entry_test(analysis, matcher(where)))
         kept = entries.walk(tops)
@@ -48,6 +48,8 @@ def select(analysis: Analysis, request: Request, *, extras: bool = True) -> Sele
         entries.weigh(analysis, kept)
         if request.fold is not False:
             folding.fold(analysis, kept, tops)
+            if where is not None:
+                folding.fold_inner_numbers(tops)
             folded = entries.walk(tops)
     if max_rows is not None and len(folded) > max_rows:
         tops = budget.trim_tree(tops, max_rows, flat)
@@ -62,7 +64,13 @@ def select(analysis: Analysis, request: Request, *, extras: bool = True) -> Sele
         lines = order.sorted(lines, lambda line: cells_of(line.entry.name, line.share))
         lines.sort(key=lambda line: not line.share.in_runs)
     left_out = len(folded) - sum(entry.kind == "node" for entry in shown)
-    return Selection(lines, owners, _note(len(built), len(built) - len(kept), len(kept) - len(folded), left_out))
+    return Selection(lines, owners, _note(len(kept), len(kept) - len(folded), left_out, where is not None))
+
+
+def selection_of(analysis: Analysis, tops: list[Entry]) -> Selection:
+    """For entries that have been chosen in some other way."""
+    owners, shares = _assign(analysis, entries.walk(tops))
+    return Selection(_lines(tops, shares, None), owners, "")
 
 
 def _lines(tops: list[Entry], shares: dict[Entry, Share], order: Order | None) -> list[Line]:
@@ -132,10 +140,29 @@ def _share(analysis: Analysis, entry: Entry, net: Cost) -> Share:
     return Share(analysis, entry.nodes, entry.paths, net, mixed=entry.kind == "rest")
 
 
-def _note(count: int, filtered: int, folded: int, left_out: int) -> str:
-    reasons = {"not asked for": filtered, "folded into repeats": folded, "left out": left_out}
-    parts = [f"{amount:,} {reason}" for reason, amount in reasons.items() if amount]
-    return f"Of {count:,} rows, {' and '.join(parts)}; the rows shown hold their cost." if parts else ""
+def _note(count: int, folded: int, left_out: int, filtered: bool) -> str:
+    if not left_out:
+        return "The cost of what does not match is in the net of the row above it." if filtered else ""
+    repeats = f"{folded:,} folded into repeats and " if folded else ""
+    return f"Of {count:,} rows, {repeats}{left_out:,} left out; the rows shown hold their cost."
+
+
+def folding_note(lines: Sequence[Line], headings: Sequence[Heading]) -> str:
+    """Says which figures of a folded row are not sums."""
+    repeats = next((len(line.entry.nodes) for line in lines if line.entry.repeats > 1), None)
+    if repeats is None:
+        return ""
+    note = f"A row marked x{repeats} adds up {repeats} repeats"
+    single = [h.header for h in headings if h.adds in ("never", "pooled") and h.unit in ("s", "B")]
+    listed = " and ".join(filter(None, [", ".join(single[:-1]), *single[-1:]]))
+    return f"{note}, but its {listed} {'are' if len(single) > 1 else 'is'} of one call." if single else f"{note}."
+
+
+def stages_among_layers(lines: Sequence[Line]) -> set[Entry]:
+    """The rows to set off from the others: none if all are stages, or if there is only one."""
+    shown = [line.entry for line in lines if line.entry.kind == "node"]
+    stages = {entry for entry in shown if entry.is_stage}
+    return stages if 1 < len(stages) < len(shown) else set()
 
 
 def label_of(line: Line, *, full: bool, typed: bool) -> str:

@@ -46,19 +46,23 @@ def _node_grid(analysis: Analysis, request: Request, style: Style) -> Grid:
     selection = nodes.select(analysis, request)
     typed = all(heading.id != "type" for heading, _ in chosen)
     bar = METRICS["total_pct" if analysis.timed else "flops_pct"]
+    stages = nodes.stages_among_layers(selection.lines)
     rows = [
         row_of(chosen, cells_of(line.entry.name, line.share))._replace(
             label=nodes.label_of(line, full=flat, typed=typed),
             depth=line.depth,
             bar=(bar.number(line.share) or 0) / 100,
             muted=line.entry.kind != "node",
+            stage=line.entry in stages,
         )
         for line in selection.lines
     ]
     totals = [row_of(chosen, cells_of("Total", analysis.whole))] if analysis.root_paths else []
     tops = [line for line in selection.lines if not line.depth]
     rooted = not flat and len(tops) == 1 and tops[0].share.in_runs
-    return Grid([heading for heading, _ in chosen], rows, style, totals, [selection.note], rooted=rooted)
+    headings = [heading for heading, _ in chosen]
+    notes = [nodes.folding_note(selection.lines, headings), selection.note]
+    return Grid(headings, rows, style, totals, notes, rooted=rooted)
 
 
 def _list_grid(listing: Listing, request: Request, style: Style) -> Grid:
