@@ -11,6 +11,7 @@ _HOMES = {
     "profile": "oneshot",
     "Report": "report",
     "compare": "comparing",
+    "sweep": "sweeping",
     "load": "report",
     "merge": "report",
     "gather": "distributed",
@@ -18,6 +19,7 @@ _HOMES = {
     "Diagram": "table",
     "Column": "views.columns",
     "Style": "views.style",
+    "Latex": "views.trusted",
     "register_adapter": "discovery.adapters",
     "Call": "discovery.costs",
     "OpInfo": "discovery.costs",
@@ -33,6 +35,7 @@ __all__ = [
     "Column",
     "Diagram",
     "Gap",
+    "Latex",
     "OpCost",
     "OpInfo",
     "Profiler",
@@ -50,6 +53,7 @@ __all__ = [
     "register_rule",
     "register_stream",
     "summary",
+    "sweep",
 ]
 
 TYPE_CHECKING = False
@@ -64,9 +68,11 @@ if TYPE_CHECKING:
     from graphprof.patching.usage import Usage
     from graphprof.profiler import Profiler
     from graphprof.report import Report, load, merge
+    from graphprof.sweeping import sweep
     from graphprof.table import Diagram, Table
     from graphprof.views.columns import Column
     from graphprof.views.style import Style
+    from graphprof.views.trusted import Latex
 else:
 
     def __getattr__(name):

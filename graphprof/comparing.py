@@ -14,7 +14,7 @@ from graphprof.views.budget import MAX_ROWS, check_max_rows
 from graphprof.views.columns import Choice
 from graphprof.views.style import Style
 from graphprof.views.trusted import as_text
-from graphprof.views.variants import Variant, find
+from graphprof.views.variants import Variant, by_title, find
 
 
 def compare(
@@ -64,7 +64,8 @@ def compare(
             raise ValueError("metric and max_rows apply to by='node': choose a variant table's figures with columns")
         if best == "group" and not any(variant.group for variant in variants):
             raise ValueError("best='group' needs groups, such as {'CNNs': {'a': report, 'b': report}}")
-        return Table(comparison.variants_grid(variants, base, columns, extra or {}, ranking, look))
+        runs = {title: variant.runs for title, variant in by_title(variants).items() if not variant.quoted}
+        return Table(comparison.variants_grid(variants, base, columns, extra or {}, ranking, look), runs)
     are_two = [(len(variant.runs), variant.group) for variant in variants] == [(1, None)] * 2
     if not are_two or extra or ranking != comparison.Ranking():
         raise ValueError("by='node' takes exactly two reports, and none of extra, lower_is_better, unranked and best")

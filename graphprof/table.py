@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from graphprof import plotting
 from graphprof.core.errors import import_extra
 from graphprof.core.files import FilePath
 from graphprof.render import formats, html, sheets, text
@@ -12,16 +13,17 @@ from graphprof.views.grid import Cell, Grid
 from graphprof.views.picture import Picture
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from rich.console import Console, ConsoleOptions, RenderableType
 
 
 class Table:
     """Rows and columns chosen from a report. `print` it, `show` it, `render` it or `save` it."""
 
-    __slots__ = ("_grid",)
+    __slots__ = ("_grid", "_runs")
 
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
+    def __init__(self, grid: Grid, runs: plotting.Runs | None = None) -> None:
+        self._grid, self._runs = grid, runs or {}
 
     def __repr__(self) -> str:
         return text.plain(self._grid)
@@ -53,14 +55,28 @@ class Table:
         The LaTeX tables take `caption`, `label`, `note`, `siunitx`, `total`, `wide` and `text_width`.
         "latex_macros" gives a command for each figure, and takes a `prefix` for their names.
         """
-        return formats.named(tablefmt, ["table"], "tablefmt").render(self._grid, **options)
+        return formats.named(tablefmt, ["table"], "tablefmt").render(self._grid_for(tablefmt), **options)
+
+    def plot(self, kind: str | None = None, **options: object) -> Figure:
+        """A matplotlib figure, as wide as a column of a paper. Its `savefig` writes a PDF with embedded fonts.
+
+        kind: "curves", "pareto", or for a comparison or a sweep "breakdown". By default two columns that each have
+            a best end, such as MACs and accuracy, give a Pareto plot, and others give curves.
+        x, y: columns, by id or header. A list as `y` gives a panel for each.
+        by: the column that tells series apart. For a breakdown, "stage" or "kind".
+        log: "x", "y", "xy" or False. By default the values decide.
+        metric, share: for a breakdown, "time", "macs", "flops" or "params", and whether each bar is 100%.
+        width, height: in inches.
+        notes: False leaves out the small print below the figure.
+        """
+        return plotting.plot_table(self._grid, (), self._runs, kind, options)
 
     def to_dict(self) -> dict[str, list[Cell]]:
         """Raw values by column id, with the full names under "name". Total rows are left out.
 
         Where some `macs` are not exact, `macs_bound` has "lower", "upper" or "estimate" for them. So for any column.
         """
-        return sheets.columns_of(self._grid)
+        return sheets.columns_of(self._grid_for("dict"))
 
     def to_pandas(self) -> Any:
         """`to_dict` as a DataFrame, with the footer's lines in `attrs["notes"]`."""
@@ -71,7 +87,11 @@ class Table:
     def save(self, path: FilePath, format: str | None = None, **options: object) -> None:
         """Write .csv, .xlsx, .md, .html, .tex or .txt, by the extension, or the `format` named. See `render`."""
         form = formats.for_file(path, ["table"]) if format is None else formats.named(format, ["table"])
-        form.save(self._grid, path, **options)
+        form.save(self._grid_for(form.name), path, **options)
+
+    def _grid_for(self, format: str) -> Grid:
+        """A sweep lays its rows out in one way for people and in another for programs."""
+        return self._grid
 
 
 class Diagram:

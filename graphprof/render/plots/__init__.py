@@ -1,0 +1,1 @@
+"""Figures on matplotlib. Only `graphprof.plotting` imports these, once it knows that matplotlib is installed."""

@@ -1,0 +1,125 @@
+"""Labelled points and their Pareto front."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.transforms import Bbox
+
+from graphprof.core.words import some
+from graphprof.render.plots import canvas
+from graphprof.render.plots.axes import set_axis
+from graphprof.views.charts import Chart, pareto_front
+
+Place = tuple[float, float]
+_DIRECTIONS = [(1, 0), (0, 1), (-1, 0), (0, -1), (1, -1), (-1, 1), (1, 1), (-1, -1)]
+_DISTANCES_PT = (4.5, 13, 22, 32)
+_MOST_LABELS = 40
+
+
+def draw(chart: Chart, log: str | None, width: float, height: float | None, notes: bool) -> Figure:
+    panel_in = min(0.64 * width, 2.8)
+    figure = canvas.new_figure(width, height or panel_in)
+    axes = figure.subplots()
+    known, front = [point for point in chart.points if point.is_known], pareto_front(chart)
+    log_x, log_y = (None if log is None else which in log for which in "xy")
+    at_x = set_axis(axes, "x", chart.x, [point.x.value for point in known], log_x)
+    at_y = set_axis(axes, "y", chart.y, [point.y.value for point in known], log_y)
+    places = {point: (at_x(point.x.value), at_y(point.y.value)) for point in known}
+    axes.margins(0.1, 0.14)
+    axes.grid()
+
+    # Steps, since no variant lies between two others.
+    xs, ys = ([places[point][axis] for point in front] for axis in (0, 1))
+    (steps,) = axes.plot(xs, ys, drawstyle="steps-post", color=canvas.GREY, linewidth=0.8, label="Pareto front")
+    entries: list[tuple[str, Artist]] = []
+    for index, (name, points) in enumerate(chart.series.items()):
+        color, marker = canvas.COLORS[index % len(canvas.COLORS)], canvas.MARKERS[index % len(canvas.MARKERS)]
+        if shown := [point for point in points if point.is_known]:
+            entries += [(name, Line2D([], [], color=color, marker=marker, linestyle="none"))] if name else []
+        for point in shown:
+            errors: dict[str, Any] = {"xerr": at_x(point.x.error) or None, "yerr": at_y(point.y.error) or None}
+            face = color if point.is_exact else "white"
+            axes.errorbar(
+                *places[point], **errors, color=color, marker=marker, ms=4.4, mfc=face, elinewidth=0.6, zorder=3
+            )
+    added = (
+        canvas.add_legend(figure, [*entries, *([("Pareto front (bold)", steps)] if front else [])], 1.4)
+        if entries or front
+        else 0.0
+    )
+    if notes:
+        sentences = [f"Bars span {' and '.join(chart.spreads)}."] if chart.spreads else []
+        if failed := [point.label for point in chart.points if point.out_of_memory]:
+            sentences.append(f"Out of memory: {some(failed)}.")
+        added += canvas.add_notes(figure, [*sentences, *chart.notes])
+    figure.set_figheight(height or panel_in + added)
+
+    figure.draw_without_rendering()  # Labels are placed by where things have come to lie.
+    corners = [
+        corner for (x, y), after in pairwise(zip(xs, ys, strict=True)) for corner in ((x, y), (after[0], y), after)
+    ]
+    taken = [_around(axes, start, end, 0.8) for start, end in pairwise(corners)]
+    for point, (x, y) in places.items():
+        across, up = at_x(point.x.error), at_y(point.y.error)
+        taken += [_around(axes, (x, y), (x, y), 3), _around(axes, (x - across, y), (x + across, y), 0.5)]
+        taken.append(_around(axes, (x, y - up), (x, y + up), 0.5))
+    others = [point for point in known if point not in front] if len(known) <= _MOST_LABELS else []
+    for point in [*front[:_MOST_LABELS], *others]:
+        taken.append(_add_label(axes, point.label, places[point], point in front, taken))
+    return figure
+
+
+def _around(axes: Axes, start: Place, end: Place, margin_pt: float) -> Bbox:
+    (x0, y0), (x1, y1) = axes.transData.transform([start, end])
+    return Bbox.from_extents(min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)).padded(
+        margin_pt * axes.figure.dpi / 72
+    )
+
+
+def _add_label(axes: Axes, text: str, place: Place, bold: bool, taken: Sequence[Bbox]) -> Bbox:
+    """Put it in the nearest free spot, with a line to its point if that is far. Gives the room that it takes."""
+    look: dict[str, Any] = {
+        "fontsize": canvas.SMALL_PT + 0.5,
+        "fontweight": "bold" if bold else "normal",
+        "ha": "center",
+        "va": "center",
+    }
+    label = axes.annotate(canvas.wrapped(text, 90), place, (0, 0), textcoords="offset points", **look)
+    label.set_in_layout(False)
+    centred, pixels = label.get_window_extent(), axes.figure.dpi / 72
+    spots = []
+    for distance in _DISTANCES_PT:
+        for right, up in _DIRECTIONS:
+            gap = distance * pixels * (0.6 if right and up else 1)
+            shift = right * (gap + centred.width / 2), up * (gap + centred.height / 2)
+            box = centred.translated(*shift)
+            covered = sum(_overlap(box.padded(0.5 * pixels), other) for other in taken)
+            outside = box.width * box.height - _overlap(box, axes.bbox)
+            spots.append((round(covered + 4 * outside), distance, shift, box))
+    _, distance, shift, box = min(spots, key=lambda spot: spot[:2])
+    label.set_position((shift[0] / pixels, shift[1] / pixels))
+    if distance > _DISTANCES_PT[0]:
+        x, y = axes.transData.transform(place)
+        end = (min(max(x, box.x0), box.x1) - x) / pixels, (min(max(y, box.y0), box.y1) - y) / pixels
+        line = {
+            "arrowstyle": "-",
+            "linewidth": 0.5,
+            "linestyle": ":",
+            "color": canvas.GREY,
+            "shrinkA": 0.5,
+            "shrinkB": 2.5,
+        }
+        axes.annotate("", place, end, textcoords="offset points", arrowprops=line).set_in_layout(False)
+    return box
+
+
+def _overlap(one: Bbox, other: Bbox) -> float:
+    (a0, b0, a1, b1), (c0, d0, c1, d1) = one.extents, other.extents
+    return max(min(a1, c1) - max(a0, c0), 0) * max(min(b1, d1) - max(b0, d0), 0)
