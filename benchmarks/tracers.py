@@ -1,16 +1,17 @@
 """What stage rows add to a LangChain chain, beside an OpenTelemetry instrumentor: `python benchmarks/tracers.py`.
 
 The steps do no work, so that the cost of recording stands out. Spans are exported to memory, and nothing leaves the
-process. The instrumentor records no prompts or answers, as graphprof does not. Each side's time includes reading out
-what it has recorded.
+process. The instrumentor records no prompts or answers, as graphprof does not. Times are CPU times, and each side's
+includes reading out what it has recorded.
 """
 
 import asyncio
 import contextlib
 import os
 import statistics
+import time
 
-from timing import seconds, show
+from timing import show
 
 import graphprof
 
@@ -41,14 +42,16 @@ def per_request(call, read_out=lambda: None):
         read_out()
 
     call()
-    return seconds(work) / REQUESTS
+    start = time.process_time()
+    work()
+    return (time.process_time() - start) / REQUESTS
 
 
 def with_graphprof(chain, call):
     with graphprof.Profiler(chain) as profiler:
-        time = per_request(call, profiler.report)
+        taken = per_request(call, profiler.report)
     assert (profiler.report().totals.runs, len(profiler.report().nodes)) == (REQUESTS + 1, ROWS)
-    return time
+    return taken
 
 
 def instrument():
@@ -66,9 +69,9 @@ def instrument():
 
 def with_opentelemetry(exporter, call):
     exporter.clear()
-    time = per_request(call, exporter.get_finished_spans)
+    taken = per_request(call, exporter.get_finished_spans)
     assert len(exporter.get_finished_spans()) == ROWS * (REQUESTS + 1)
-    return time
+    return taken
 
 
 def langchain():
@@ -89,7 +92,7 @@ def langchain():
             base = statistics.median(plain for plain, _ in pairs[name])
             ours = statistics.median(recorded - plain for plain, recorded in pairs[name])
             theirs = statistics.median(with_opentelemetry(exporter, call) for _ in range(ROUNDS)) - base
-            rows.append([name, *(f"{time * 1e6:.0f}" for time in (base, ours, theirs)), f"{ours / theirs:.2f}"])
+            rows.append([name, *(f"{each * 1e6:.0f}" for each in (base, ours, theirs)), f"{ours / theirs:.2f}"])
     show(rows, ["Call", "Plain (µs)", "graphprof adds (µs)", "OpenTelemetry adds (µs)", "Ratio (goal: 0.5 at most)"])
 
 

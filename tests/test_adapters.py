@@ -130,7 +130,10 @@ def test_a_call_goes_on_in_a_streamed_result_and_reports_tokens(clock):
 
 @pytest.mark.parametrize(
     "option",
-    ["entries", "non_entries", "children", "default_method", "inner_entry", "wraps", "name", "pipes", "read_usage"],
+    [
+        *("entries", "non_entries", "children", "default_method", "inner_entry", "wraps", "name", "pipes"),
+        *("read_usage", "type_name", "stands_for", "non_errors"),
+    ],
 )
 def test_a_wrong_option_is_named(option):
     with pytest.raises(TypeError, match=option):

@@ -10,7 +10,7 @@ from pkgutil import iter_modules
 from typing import Any, NamedTuple
 
 from graphprof.discovery.costs import Ops, Weights
-from graphprof.patching.streams import LAZY, FollowInside
+from graphprof.patching.streams import CONTROL_FLOW, LAZY, FollowInside
 from graphprof.patching.usage import ReadUsage
 
 ENTRIES = (
@@ -35,6 +35,8 @@ class Adapter(NamedTuple):
     inner_entry: str | None = None
     wraps: str | None = None
     name: Callable[[Any], str | None] | None = None
+    type_name: Callable[[Any], str] | None = None
+    stands_for: Callable[[Any], object] | None = None
     pipes: tuple[str, ...] = ()
     read_usage: ReadUsage | None = None
     weights: Weights | None = None
@@ -121,6 +123,9 @@ def register_adapter(
     inner_entry: str | None = None,
     wraps: str | None = None,
     name: Callable[[Any], str | None] | None = None,
+    type_name: Callable[[Any], str] | None = None,
+    stands_for: Callable[[Any], object] | None = None,
+    non_errors: Sequence[type[BaseException]] = (),
     pipes: Sequence[str] = (),
     read_usage: ReadUsage | None = None,
     weights: Weights | None = None,
@@ -138,11 +143,15 @@ def register_adapter(
     stages: methods that get rows of their own.
     children: gives a model's sub-models as (name, object) pairs, instead of a search of its attributes. One named ""
         gets no row, but its own sub-models do. A function stands for the models that it refers to.
-    opaque: the model computes outside torch, so its FLOPs are unknown and not zero.
+    opaque: the model computes outside torch, so its FLOPs are unknown and not zero. False says that it computes
+        nothing, even in a pipeline without torch.
     default_method: the entry that `summary` and `profile` call.
     inner_entry: an entry that the others call and finish with before they return. It is then cheaper to record.
     wraps: the attribute holding the model that this object only stands in for. The two share one row.
     name: gives the name that the user has given a root, or None.
+    type_name: gives the type that a model's row shows.
+    stands_for: gives the object that gets the row where this one is found in a model. That may be itself.
+    non_errors: exceptions with which the library steers a call. No call that ends with one counts as failed.
     pipes: entries that lazily turn one iterator into another. The time that they wait for their input is not theirs.
     read_usage: takes a `Usage` and each result or streamed item of a call, and notes the tokens that it reports.
     weights: gives a `WeightInfo` for each weight that the model keeps outside torch.
@@ -153,6 +162,8 @@ def register_adapter(
     """
     if not isinstance(cls, type) and not (isinstance(cls, str) and "." in cls):
         raise TypeError(f"cls must be a class or a name like 'package.ClassName', not {cls!r}")
+    if not isinstance(non_errors, Sequence) or not all(isinstance(error, type) for error in non_errors):
+        raise TypeError(f"non_errors must be a list of exception classes, not {non_errors!r}")
     pipes = names_of("pipes", pipes)
     named_entries = filter(None, [_name("default_method", default_method), _name("inner_entry", inner_entry), *pipes])
     adapter = Adapter(
@@ -165,6 +176,8 @@ def register_adapter(
         inner_entry=inner_entry,
         wraps=_name("wraps", wraps),
         name=_function("name", name, "a model to its name"),
+        type_name=_function("type_name", type_name, "a model to the name of its type"),
+        stands_for=_function("stands_for", stands_for, "an object to the one that gets its row"),
         pipes=pipes,
         read_usage=_function("read_usage", read_usage, "a Usage and an output to None"),
         weights=_function("weights", weights, "a model to WeightInfo records"),
@@ -174,6 +187,7 @@ def register_adapter(
     )
     key = cls if isinstance(cls, type) else (cls.partition(".")[0], cls.rpartition(".")[2])
     _adapters[key] = _extended(_adapters.get(key, Adapter()), adapter)
+    CONTROL_FLOW.update(non_errors)
 
 
 def register_stream(cls: type, generator: str | FollowInside) -> None:

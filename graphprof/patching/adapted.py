@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from contextvars import Token
 from threading import RLock, get_ident
 from types import AsyncGeneratorType, MethodType
@@ -14,7 +14,7 @@ from graphprof.patching.streams import Stream, async_generator_of, drive
 from graphprof.patching.usage import UsageReader, UsageSite
 from graphprof.patching.wrappers import wrap
 from graphprof.tracing.objects import Function, Ref
-from graphprof.tracing.paths import Site
+from graphprof.tracing.paths import Route, Site
 from graphprof.tracing.span import ASYNC, OPEN, Span
 from graphprof.tracing.tracer import Tracer
 
@@ -30,20 +30,22 @@ class _PipeStream(Stream):
 
     def resume(self, flags: int, closing: bool = False) -> None:
         with self._lock:
-            super().resume(flags, closing)
+            Stream.resume(self, flags, closing)
             self._thread = get_ident()
             if self._readers:
                 self._pause()
 
     def suspend(self, item: object) -> None:
         with self._lock:
-            self._go_on()
-            super().suspend(item)
+            if self._is_paused:
+                self._go_on()
+            Stream.suspend(self, item)
 
     def end(self, flags: int, result: object = None) -> None:
         with self._lock:
-            self._go_on()
-            super().end(flags, result)
+            if self._is_paused:
+                self._go_on()
+            Stream.end(self, flags, result)
 
     def begin_read(self) -> Token[Span] | None:
         """Until `end_read`, the pipe's caller is the parent of whatever fills the input."""
@@ -61,28 +63,27 @@ class _PipeStream(Stream):
         self._tracer.restore(span, token)
         with self._lock:
             self._readers -= 1
-            if not self._readers and self._may_switch(span):
+            if self._is_paused and not self._readers and (not span.run.listener or self._thread == get_ident()):
                 self._go_on()
             if self.last and current.get().id == span.id:
                 current.set(self.last)
 
-    def _may_switch(self, span: Span) -> bool:
-        """A meter watches the thread on which a step begins, until the step ends there."""
-        return self._thread == get_ident() or not span.run.listener
-
     def _pause(self) -> None:
+        """A meter watches the thread on which a step begins, until the step ends there."""
         tracer, span = self._tracer, self._span
-        if span and span is self.last and span.end == OPEN and self._may_switch(span):
+        if span and span is self.last and span.end == OPEN and (not span.run.listener or self._thread == get_ident()):
             self._is_paused = True
-            tracer.suspend(span)
-            tracer.finish(span, tracer.current.set(tracer.current.get()))  # The context stays as it is.
+            if not self._end_step(span):
+                tracer.finish(span, tracer.current.set(tracer.current.get()))  # The context stays as it is.
 
     def _go_on(self) -> None:
-        if self._is_paused and (last := self._span):
-            self._is_paused = False
-            if span := self._tracer.start(self._site, (), {}, last.flags & ASYNC, last, last.parent):
-                self._span = self.last = span
-                self._tracer.log.spans.append(span)  # Its children find it by the id that all steps share.
+        """The children of the new step find it by the id that all steps share."""
+        self._is_paused = False
+        if (last := self._span) is None or self._next_step(last, last.parent, last.flags & ASYNC):
+            return
+        if span := self._tracer.start(self._site, (), {}, last.flags & ASYNC, last, last.parent):
+            self._span = self.last = span
+            self._tracer.log.spans.append(span)
 
 
 class _Upstream:
@@ -138,16 +139,28 @@ class _Pipe:
         return self if instance is None else MethodType(self, instance)
 
 
-def wrap_pipe(tracer: Tracer, site: Site, function: Function, owner: Ref | None) -> Function:
-    """For a method that lazily turns one iterator into another."""
-    at = int(owner is not None)
+def wrap_pipe(
+    tracer: Tracer,
+    site: Site,
+    function: Function,
+    owner: Ref | None,
+    declared_by: Callable[[int], Sequence[int]] = lambda node: (),
+) -> Function:
+    """For a method that lazily turns one iterator into another. `declared_by` gives a node's sub-models in order."""
+    at, callers = int(owner is not None), set()
+
+    def number_paths(caller: Route) -> None:
+        """Rows are in the order of their paths, and the last pipe of a chain is the first to run."""
+        siblings = declared_by(caller.node) if caller.site else ()
+        for node in siblings[: siblings.index(site.node) + 1] if site.node in siblings else [site.node]:
+            tracer.paths.route(caller, Site(node, "", is_model=True), "")
 
     def begin(*args: Any, **kwargs: Any) -> object:
         if not tracer.active or tracer.is_inside(site) or (owner is not None and args[0] is not owner()):
             return function(*args, **kwargs)
-        # Rows are in the order of their paths, and the last pipe of a chain is the first to run.
-        if (caller := tracer.current.get().route).node != site.node:
-            tracer.paths.route(caller, site, "")
+        if (caller := tracer.current.get().route) not in callers and caller.node != site.node:
+            callers.add(caller)
+            number_paths(caller)
         stream = _PipeStream(tracer, site, args[at:], kwargs)
         if len(args) > at and isinstance(items := args[at], Iterator | AsyncIterator):
             upstream = (_SyncUpstream if isinstance(items, Iterator) else _AsyncUpstream)(stream, items)

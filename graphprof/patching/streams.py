@@ -9,14 +9,17 @@ from contextlib import suppress
 from contextvars import Token
 from functools import partial
 from itertools import takewhile
+from threading import get_ident
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from graphprof.patching.usage import UsageReader, UsageSite
+from graphprof.tracing.log import FLUSH_INSIDE_RUN
 from graphprof.tracing.objects import Function
 from graphprof.tracing.paths import Site
-from graphprof.tracing.span import ASYNC, FAILED, FIRST_ITEM, OPEN, Span
+from graphprof.tracing.span import ASYNC, FAILED, FIRST_ITEM, OPEN, RESUMED, SUSPENDED, Span
 from graphprof.tracing.tracer import Tracer
+from graphprof.tracing.tracks import current_track
 
 Follow = Callable[[Any], Any]  # Takes a generator, and gives the one to use in its place.
 FollowInside = Callable[[Any, Follow], None]
@@ -25,9 +28,13 @@ FollowInside = Callable[[Any, Follow], None]
 LAZY: dict[type, FollowInside | None] = dict.fromkeys([GeneratorType, AsyncGeneratorType, CoroutineType])
 
 
+# The exceptions that are no failure. `register_adapter` adds those of libraries.
+CONTROL_FLOW: set[type] = {GeneratorExit, StopIteration, StopAsyncIteration}
+
+
 def failure(error: BaseException) -> int:
-    """Some exceptions are control flow. torch ends a checkpoint's replay early with one of its own."""
-    ends = isinstance(error, GeneratorExit | StopIteration | StopAsyncIteration)
+    """torch ends a checkpoint's replay early with an exception of its own."""
+    ends = not CONTROL_FLOW.isdisjoint(type(error).__mro__)
     return 0 if ends or type(error).__name__ == "_StopRecomputationError" else FAILED
 
 
@@ -62,6 +69,9 @@ class Stream:
 
     def resume(self, flags: int, closing: bool = False) -> None:
         tracer, last = self._tracer, self.last
+        if last and not (closing or self._sections) and (step := self._next_step(last, tracer.current.get(), flags)):
+            self._token = tracer.current.set(step)
+            return
         # The collector closes a dropped generator from wherever it happens to run.
         parent = last.parent if closing and last and tracer.current.get() is tracer.idle else None
         span = self._span = tracer.start(self._site, self._args, self._kwargs, flags, last, parent)
@@ -77,22 +87,66 @@ class Stream:
             if section.route.site and (step := tracer.start(section.route.site, (), {}, ASYNC, section)):
                 tracer.enter(step)
 
+    def _next_step(self, last: Span, parent: Span, flags: int) -> Span | None:
+        """Every item pays for a step, so the tracer is not asked again if the same caller resumes on its own track."""
+        tracer, track = self._tracer, parent.track
+        if (
+            type(parent) is not Span
+            or parent.route is not last.parent.route
+            or parent.run is not last.run
+            or track.thread != get_ident()
+            or (parent.whole or parent).end != OPEN
+            or (flags and current_track(track, tracer.host) is not track)
+            or not tracer.active
+        ):
+            return None
+        span = self._span = self.last = Span(
+            last.route,
+            last.id,
+            parent,
+            last.run,
+            track,
+            tracer.clock(),
+            OPEN,
+            flags | RESUMED,
+            last.step + 1,
+            last.whole,
+        )
+        tracer.log.spans.append(span)
+        return span
+
     def suspend(self, item: object) -> None:
         tracer, span = self._tracer, self._span
         if span is None:
             return
         self._sections = ()
-        if tracer.current.get() is not span:
+        if tracer.current.get().id != span.id:
             inside = takewhile(lambda other: other.id != span.id, tracer.current.get().lineage())
             self._sections = [section for section in inside if section.end == OPEN]
             for section in self._sections:
                 tracer.suspend(section)
                 tracer.finish(section, None)
-        is_content = self._usage is None or span is not self.last or self._usage.read(span, item)
-        if span is self.last:
-            tracer.suspend(span, self._first_item * is_content)
-        self._first_item *= not is_content
+        if span is not self.last:
+            self._first_item = 0
+        else:
+            if self._usage is None or self._usage.read(span, item):
+                span.flags |= self._first_item
+                self._first_item = 0
+            if self._end_step(span):
+                tracer.restore(span, self._token)
+                return
         tracer.finish(span, self._token, 0, item)
+
+    def _end_step(self, span: Span) -> bool:
+        """Mark a step after which the call goes on. Gives whether it has also ended, which else is up to the tracer."""
+        tracer = self._tracer
+        is_ordinary = span.flags & ~(ASYNC | FIRST_ITEM) == RESUMED and not span.batch and tracer.clock is tracer.host
+        if not is_ordinary or len(tracer.log.spans) > FLUSH_INSIDE_RUN:
+            tracer.suspend(span)
+            return False
+        span.flags |= SUSPENDED
+        span.end = tracer.host()
+        return True
 
     def end(self, flags: int, result: object = None) -> None:
         if self._span is not None:

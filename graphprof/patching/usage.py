@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from graphprof.tracing.objects import Ref
@@ -58,10 +57,12 @@ class UsageReader:
         """Gives whether the output is content."""
         usage = self._usage
         usage.is_content = True
-        with suppress(Exception):  # A server may send anything, and the program must go on.
+        try:
             self._site.read_usage(usage, output)
-            if (counts := usage._counts()) != self._counted:
+            if (usage.prompt_tokens or usage.new_tokens) and (counts := usage._counts()) != self._counted:
                 added = [now - before for now, before in zip(counts, self._counted, strict=True)]
                 self._site.add_tokens(span.route.path, *added)
                 self._counted = counts
+        except Exception:  # A server may send anything, and the program must go on.
+            pass
         return usage.is_content
