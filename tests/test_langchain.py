@@ -315,7 +315,7 @@ def test_a_graph_that_loops_through_a_tool(clock, way):
     with graphprof.Profiler(app := agent(clock), clock=clock) as profiler:
         WAYS[way](app, {"messages": ["Which sea?"]})
     report = profiler.report()
-    calls = {"agent": 1, "plan": 3, "plan.llm": 3, "tools_condition": 3, "tools": 2, "tools.search": 2}
+    calls = {"agent": 1, "plan": 3, "plan.llm": 3, "tools": 2, "tools.search": 2}
     assert column(report, "calls") == {**calls, "tools.search.head": 2}
     assert {name: s for name, s in column(report, "net_s").items() if s} == {"plan.llm": 9, "tools.search": 4}
 

@@ -256,3 +256,9 @@ def test_the_code_in_the_docs_runs(capsys):
     page = (Path(__file__).parents[1] / "docs" / "onnx.md").read_text(encoding="utf-8")
     exec(page.partition("```python")[2].partition("```")[0], {})
     assert "Compute: 5,120 MACs" in capsys.readouterr().out
+
+
+def test_a_stage_that_is_the_sessions_own_method_has_its_ops(session):
+    report = graphprof.summary(Classifier(session), ones(3, 4), stages=["encoder.run"])
+    assert [column(report, "macs")[name] for name in ("encoder", "encoder.run")] == [60, 60]
+    assert (report.totals.macs, report.totals.lower_bound) == (60 + 30, False)

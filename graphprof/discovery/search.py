@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy import ndarray
 
 from graphprof.discovery.adapters import integrated_packages, package_of
@@ -141,7 +142,7 @@ class Search:
                 keywords = child.keywords if child is not function else {}
                 for name, value in {**captured(function), **keywords}.items():
                     self._budget = _PROBE
-                    self._visit(found, value, place.then(name, None, helper=True))
+                    self._visit(found, value, replace(place.then(name, None, helper=True), is_borrowed=True))
             elif label:
                 members.append(Member(label, step, child))
             elif id(child) not in found.seen and type(child) not in SCALARS:
@@ -180,6 +181,9 @@ class Search:
     def _consider(self, found: Contents, thing: Any, place: _Place) -> None:
         """Behind a helper or in a crowd, a method as common as `encode` or `__call__` does not make a model."""
         kind = self.kinds[type(thing)]
+        if (stands_for := kind.adapter.stands_for) and (inner := stands_for(thing)) is not thing:
+            thing, kind = inner, self.kinds[type(inner)]
+            place = replace(place, steps=place.steps and (*place.steps, (_apply, stands_for)))
         is_near = not (place.helpers or place.in_crowd)
         if kind.may_be_model and self.is_model(thing) and (kind.is_surely_model or is_near):
             # A layer may keep the network that it is part of in a list, so that torch does not register it.
@@ -254,6 +258,10 @@ def _children_by_adapter(thing: object, kind: Kind) -> list[tuple[str, object]] 
             f"the adapter of {kind.cls.__name__} failed, so its attributes are searched: {error!r}", stacklevel=1
         )
         return None
+
+
+def _apply(thing: object, function: Callable[[object], object]) -> object:
+    return function(thing)
 
 
 def _has_parameters(module: Any) -> bool:

@@ -34,9 +34,20 @@ register_adapter(
     non_entries=["stream"],  # It only starts a task, which calls `run_async`.
     default_method="run",
     children=lambda pipeline: pipeline.walk(),
+    opaque=False,
 )
 register_adapter(
     "haystack.ComponentMeta", entries=["run_async"], default_method="run", children=_parts, read_usage=_read_usage
 )
 register_adapter("haystack._SuperComponent", children=lambda component: [("", component.pipeline)])
+for _name in (
+    "PromptBuilder",
+    "ChatPromptBuilder",
+    "AnswerBuilder",
+    "OutputAdapter",
+    "ConditionalRouter",
+    "BranchJoiner",
+    "DocumentJoiner",
+):
+    register_adapter(f"haystack.{_name}", opaque=False)
 register_adapter("haystack.Tool", entries=["invoke_async"], name=lambda tool: tool.name, children=_functions)

@@ -12,6 +12,7 @@ from typing import Any
 
 from langchain_core import runnables
 from langchain_core.language_models import BaseLanguageModel
+from langchain_core.messages import AIMessageChunk
 from langchain_core.runnables.base import RunnableBindingBase, RunnableEachBase
 from langchain_core.runnables.configurable import DynamicRunnable
 
@@ -38,11 +39,21 @@ def _only_routes(runnable: Any) -> bool:
     return isinstance(runnable, _ROUTING)
 
 
+def _unbound(runnable: Any) -> Any:
+    """A model keeps one row, whatever tools or options it is bound to."""
+    while type(runnable).__name__ in ("RunnableBinding", "_ChatModelBinding") and not _own_name(runnable):
+        runnable = runnable.bound
+    return runnable
+
+
+def _own_name(binding: Any) -> str | None:
+    return binding.config.get("run_name") or vars(binding).get("name")
+
+
 def step(runnable: Any, key: str = "") -> tuple[str, object]:
     """A step and its name: its `run_name`, its key among its siblings, its own name, or that of its class."""
+    runnable = _unbound(runnable)
     run_name = runnable.config.get("run_name") if isinstance(runnable, RunnableBindingBase) else None
-    if type(runnable).__name__ in ("RunnableBinding", "_ChatModelBinding") and not run_name:
-        return step(runnable.bound, key)  # A model keeps one row, whatever tools or options it is bound to.
     if _only_routes(runnable):
         is_idle = isinstance(runnable, runnables.RunnablePassthrough | runnables.RunnablePick)
         return run_name or ("" if is_idle else key) or vars(runnable).get("name") or "", runnable
@@ -72,8 +83,13 @@ def _alternatives(dynamic: Any) -> Children:
 
 def _bound(binding: Any) -> Children:
     """Where a binding has a row, that is the row of what it binds."""
-    has_own_name = binding.config.get("run_name") or vars(binding).get("name")
-    yield ("", binding.bound) if has_own_name else step(binding.bound)
+    yield ("", binding.bound) if _own_name(binding) else step(binding.bound)
+
+
+def _type_name(runnable: Any) -> str:
+    """That of the step whose row it has."""
+    shares_row = isinstance(runnable, DynamicRunnable) or _own_name(runnable)
+    return type(_innermost(runnable) if shares_row else runnable).__name__
 
 
 def _inside_history(wrapper: Any) -> Children:
@@ -83,18 +99,28 @@ def _inside_history(wrapper: Any) -> Children:
 
 
 def _read_usage(usage: Usage, output: Any) -> None:
-    model = usage.model
-    while isinstance(model, RunnableBindingBase | DynamicRunnable):
-        model = model.default if isinstance(model, DynamicRunnable) else model.bound
-    if not isinstance(model, BaseLanguageModel):  # It may only be passing a model's answer on.
-        return
-    messages = output if isinstance(output, list) else [output]
-    if reports := [report for message in messages if (report := getattr(message, "usage_metadata", None))]:
-        usage.generations = len(reports)  # The chunks of a stream add up to one answer.
-        usage.prompt_tokens += sum(report["input_tokens"] for report in reports)
-        usage.new_tokens += sum(report["output_tokens"] for report in reports)
-    if hasattr(output, "tool_call_chunks"):
+    if type(output) is AIMessageChunk:  # The chunks of a stream add up to one answer.
         usage.is_content = bool(output.content or output.tool_call_chunks)
+        reports = [output.usage_metadata] if output.usage_metadata else []
+    else:
+        messages = output if isinstance(output, list) else [output]
+        reports = [report for message in messages if (report := getattr(message, "usage_metadata", None))]
+    for report in reports:
+        usage.generations = len(reports)
+        usage.prompt_tokens += report["input_tokens"]
+        usage.new_tokens += report["output_tokens"]
+
+
+def _read_bound_usage(usage: Usage, output: Any) -> None:
+    """Anything but a model may only be passing a model's answer on."""
+    if isinstance(_innermost(usage.model), BaseLanguageModel):
+        _read_usage(usage, output)
+
+
+def _innermost(runnable: Any) -> Any:
+    while isinstance(runnable, RunnableBindingBase | DynamicRunnable):
+        runnable = runnable.default if isinstance(runnable, DynamicRunnable) else runnable.bound
+    return runnable
 
 
 def _with_async(*methods: str) -> list[str]:
@@ -116,11 +142,18 @@ register_adapter(runnables.RunnableAssign, children=lambda assign: [("", assign.
 register_adapter(runnables.RunnableBranch, children=_conditions_and_branches)
 register_adapter(runnables.RunnableWithFallbacks, children=lambda tries: map(step, tries.runnables))
 register_adapter(RunnableEachBase, children=lambda each: [step(each.bound)])
-register_adapter(RunnableBindingBase, children=_bound, read_usage=_read_usage)
-register_adapter("langchain_core.RunnableWithMessageHistory", children=_inside_history)
-register_adapter(DynamicRunnable, children=_alternatives, read_usage=_read_usage)
+register_adapter(
+    RunnableBindingBase, children=_bound, stands_for=_unbound, type_name=_type_name, read_usage=_read_bound_usage
+)
+register_adapter(
+    "langchain_core.RunnableWithMessageHistory", children=_inside_history, type_name=lambda chat: type(chat).__name__
+)
+register_adapter(DynamicRunnable, children=_alternatives, type_name=_type_name, read_usage=_read_bound_usage)
 for _runs_functions in (runnables.RunnableLambda, runnables.RunnableGenerator, runnables.RunnablePassthrough):
     register_adapter(_runs_functions, children=functions)
+for _computes_nothing in (*_ROUTING, "langchain_core.BasePromptTemplate", "langchain_core.BaseOutputParser"):
+    if _computes_nothing is not RunnableBindingBase:  # That may have a model's row.
+        register_adapter(_computes_nothing, opaque=False)
 register_adapter("langchain_core.Tool", children=functions)
 register_adapter("langchain_core.StructuredTool", children=functions)
 register_adapter("langchain_core.BaseTool", entries=_with_async("run"))

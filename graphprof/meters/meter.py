@@ -83,7 +83,8 @@ class Meter:
         nodes, meterings = recording.nodes, [path.metering for path in recording.paths]
         used_torch = self.saw_tensors or any(metering.ops for metering in meterings) or any(node.mode for node in nodes)
         if any(metering.calls for metering in meterings) and not used_torch:  # Then nothing is known of its compute.
-            nodes = tuple(replace(node, opaque=True) for node in nodes)
+            idle = self.stated.computing_nothing
+            nodes = tuple(node if at in idle else replace(node, opaque=True) for at, node in enumerate(nodes))
         recording = self.stated.completed(replace(recording, nodes=nodes))
         return replace(
             recording,

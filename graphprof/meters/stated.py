@@ -51,22 +51,31 @@ class StatedCosts:
 
     def __init__(self, nodes: Sequence[Found]) -> None:
         self._nodes, self._adapters = nodes, _Adapters()
-        self._open: dict[int, Call] = {}  # By the id of the span.
+        self.computing_nothing: set[int] = set()  # The nodes whose adapters say so.
+        self._open: dict[int, tuple[int, Call]] = {}  # With the model's node, by the id of the span.
         self._caches: dict[Found, dict[Any, Any]] = {}
         self._counted: set[int] = set()
         self._weighed: set[int] = set()
         self._gaps: set[Gap] = set()
 
     def on_start(self, span: Span, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        node = self._nodes[span.route.node]
-        if self._adapters[type(model := node.model())].ops and span.id not in self._open and span.route.site:
+        if (site := span.route.site) is None:
+            return
+        node = self._nodes[site.node]
+        adapter = self._adapters[type(model := node.model())]
+        if adapter.opaque is False:
+            self.computing_nothing.add(site.node)
+        if adapter.ops and span.id not in self._open:
             cache = self._caches.setdefault(node, {})
-            self._open[span.id] = Call(model, span.route.site.method, args, kwargs, None, cache)
+            self._open[span.id] = site.node, Call(model, site.method, args, kwargs, None, cache)
+        elif node.type == "stage" and (outer := self._open.get(span.parent.id)) and outer[1].method == site.method:
+            self._open[span.id] = self._open.pop(span.parent.id)  # The entry is a stage too, whose work the ops are.
 
     def on_end(self, span: Span, metered: MeteredCall, result: object) -> None:
-        if span.flags & SUSPENDED or (call := self._open.pop(span.id, None)) is None or span.flags & FAILED:
+        if span.flags & SUSPENDED or (opened := self._open.pop(span.id, None)) is None or span.flags & FAILED:
             return
-        node, state = self._nodes[metered.node], self._adapters[type(call.model)].ops
+        index, call = opened
+        node, state = self._nodes[index], self._adapters[type(call.model)].ops
         if (ops := self._ask(node, state, call._replace(result=result), _checked_op, "compute")) is None:
             return
         for op in ops:
@@ -75,9 +84,10 @@ class StatedCosts:
             row.calls += 1
             row.macs += op.macs
             row.other_flops += op.other_flops
-        self._counted.add(metered.node)
-        if metered.caller:  # What it handed to NumPy was for this call, so that is no sign of unseen work.
-            metered.caller.has_exported = False
+        self._counted.add(index)
+        own = metered if metered.node == index else metered.caller
+        if own and own.caller:  # What it handed to NumPy was for this call, so that is no sign of unseen work.
+            own.caller.has_exported = False
         text = f"{node.name} allocates outside torch, so peak memory leaves out its tensors."
         self._gaps.add(Gap("unseen_memory", node.name, text, ("memory",)))
 

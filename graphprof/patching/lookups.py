@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -12,12 +13,6 @@ from graphprof.tracing.objects import Function
 
 Observer = Callable[[Any], None]
 
-# By package: the class, and how the names of its entries begin. They run no torch op that would give them away.
-_RUNTIMES = {
-    "onnxruntime": ("InferenceSession", ("run",)),
-    "xgboost": ("Booster", ("predict", "inplace_predict")),
-    "lightgbm": ("Booster", ("predict",)),
-}
 _observers: list[Observer] = []
 
 
@@ -36,7 +31,12 @@ def _install(name: str, entries: tuple[str, ...], package: ModuleType) -> Undo:
     return patch_everywhere(cls, "__getattribute__", partial(_announcing, entries))
 
 
-_patches = Shared(lambda: [when_imported(name, partial(_install, *what)) for name, what in _RUNTIMES.items()])
+def _install_all() -> list[Undo]:
+    runtimes = import_module("graphprof.integrations").RUNTIMES
+    return [when_imported(package, partial(_install, *what)) for package, what in runtimes.items()]
+
+
+_patches = Shared(_install_all)
 
 
 def observe(observer: Observer) -> Undo:
