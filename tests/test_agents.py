@@ -134,6 +134,12 @@ def test_an_interrupt_is_no_error(clock):
     assert (column(profiler.report(), "calls")["ask"], column(profiler.report(), "errors")["ask"]) == (2, 0)
 
 
+def test_a_named_step_shows_the_type_of_what_was_named(clock):
+    chain = PromptTemplate.from_template("{x}") | Planner(spend=clock.spend).with_config(run_name="writer")
+    types = column(graphprof.summary(chain.with_config(run_name="rag"), {"x": "y"}, clock=clock), "type")
+    assert types == {"rag": "RunnableSequence", "PromptTemplate": "PromptTemplate", "writer": "Planner"}
+
+
 def test_without_torch_only_the_model_has_unknown_compute(clock):
     chain = PromptTemplate.from_template("{x}") | Planner(spend=clock.spend) | StrOutputParser()
     report = graphprof.summary(chain, {"x": "y"}, clock=clock)

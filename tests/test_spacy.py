@@ -222,3 +222,24 @@ def test_a_profiler_does_not_keep_the_pipeline_alive(clock):
         del nlp, component
         gc.collect()
         assert alive() is None
+
+
+def test_the_rows_of_a_stream_are_in_the_pipelines_order(slow, clock):
+    nlp, seconds = slow
+    with graphprof.Profiler(nlp, clock=clock) as profiler:
+        list(nlp.pipe([TEXT] * 2))
+    assert [line.split()[0] for line in str(profiler.report().table()).splitlines()[2:9]] == list(seconds)
+
+
+def test_components_in_other_processes_are_a_gap(nlp):
+    with graphprof.Profiler(nlp) as profiler, graphprof.Profiler(spacy.blank("en")) as other:
+        assert len(list(nlp.pipe([TEXT] * 2, n_process=2))) == 2
+    assert [(gap.node, "n_process" in gap.text) for gap in profiler.report().totals.gaps] == [("English", True)]
+    assert not any("n_process" in gap.text for gap in other.report().totals.gaps)
+
+
+def test_a_component_can_be_named_as_a_dependency(nlp):
+    report = graphprof.summary(
+        nlp, TEXT, dependencies={"entities": nlp.get_pipe("ner"), "parser": nlp.get_pipe("parser")}
+    )
+    assert [column(report, "calls").get(name) for name in ("entities", "parser", "ner")] == [1, 1, None]

@@ -92,7 +92,8 @@ class Catalog:
         else:
             key = state.get("configuration_key", kind.class_state.get("configuration_key"))
             name = key if type(key) is str and key and not insist else name
-            index = self.add_node(name, kind.cls.__name__, (build, _parameter_shapes(model) if kind.is_module else ()))
+            type_name = kind.adapter.type_name(model) if kind.adapter.type_name else kind.cls.__name__
+            index = self.add_node(name, type_name, (build, _parameter_shapes(model) if kind.is_module else ()))
             node = self.nodes[index]
             node.model, node.is_module, node.level = reference, kind.is_module, level * kind.is_module
             node.entries = [Entry(index, reference, name, name, name == kind.adapter.inner_entry) for name in methods]

@@ -120,7 +120,8 @@ class PatchedEntries:
         tracer, adapter = self._tracer, self._adapter_of(entry.node)
         holder, attribute = entry.holder(), entry.attribute
         is_pipe = attribute in self._catalog.searcher.kinds[type(holder)].adapter.pipes or attribute in adapter.pipes
-        wrap_entry = wrap_pipe if is_pipe else wrap_reading_usage if adapter.read_usage else wrap
+        pipe = partial(wrap_pipe, declared_by=lambda node: self._catalog.nodes[node].declares)
+        wrap_entry: Callable[..., Function] = pipe if is_pipe else wrap_reading_usage if adapter.read_usage else wrap
         wrapping = (
             partial(_noting_wrap, self._later_wrappers, tracer, site) if is_later else partial(wrap_entry, tracer, site)
         )

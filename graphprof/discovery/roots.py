@@ -54,10 +54,14 @@ def add_roots(catalog: Catalog, model: object, name: str | None, methods: Sequen
 
 
 def add_dependencies(catalog: Catalog, dependencies: Mapping[str, object]) -> None:
-    for name, model in dependencies.items():
-        if not catalog.searcher.is_model(model):
+    for name, model in sorted(dependencies.items(), key=lambda pair: not catalog.searcher.is_model(pair[1])):
+        if catalog.searcher.is_model(model):
+            catalog.nodes[catalog.roots[0]].given += (catalog.add_model(model, str(name)),)
+            continue
+        catalog.search()  # An adapter may give it a row through another object, as spaCy's does for its parser.
+        if (index := catalog.index_of(model)) is None:
             raise no_entry(f"dependency {str(name)!r}", model)
-        catalog.nodes[catalog.roots[0]].given += (catalog.add_model(model, str(name)),)
+        catalog.rename(index, str(name))
 
 
 def add_stage(catalog: Catalog, path: str) -> None:
