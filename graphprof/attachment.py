@@ -124,7 +124,7 @@ class Attachment:
         if underway and not record_underway(self.tracer, underway):
             name = self.catalog.nodes[underway[0][1].node].name
             text = f"The first call of {name} began before it was found: name it in dependencies={{...}}."
-            self.gaps.add(Gap("found late", name, text, ("compute" if self.tracer.listener() else "time",)))
+            self.gaps.add(Gap("found_late", name, text, ("compute" if self.tracer.listener() else "time",)))
 
     def add_root(self, model: object, name: str | None, build: Hashable) -> int:
         with self._changing():

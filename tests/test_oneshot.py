@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import random
+import threading
 import weakref
 
 import numpy as np
@@ -275,7 +276,11 @@ def test_sequence_lengths_stay_on_the_cpu():
     assert report.totals.macs == 4 * (2 * 5 + 5 * 5)
 
 
-def test_nothing_waits_for_the_collector_to_let_go_of_the_model():
+@pytest.mark.parametrize("with_thread", [False, True])
+def test_nothing_waits_for_the_collector_to_let_go_of_the_model(with_thread):
+    done = threading.Event()
+    if with_thread:
+        threading.Thread(target=done.wait).start()
     gc.disable()
     try:
         model = nn.Sequential(nn.Linear(2, 2))
@@ -284,6 +289,7 @@ def test_nothing_waits_for_the_collector_to_let_go_of_the_model():
         del model
         assert (alive(), report.totals.params) == (None, 6)
     finally:
+        done.set()
         gc.enable()
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import itertools
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import weakref
 from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -382,17 +384,92 @@ def test_varied_inputs_get_past_such_a_cache(clock):
 
 
 @pytest.mark.parametrize("lazily", [False, True])
-def test_an_object_with_a_lock_or_a_connection_keeps_its_account_of_it(lazily):
+def test_an_object_with_a_connection_keeps_its_account_of_it(lazily):
     class Client:
         def predict(self):
             self.sent += 1
-            self.connection = self.connection or {"lock": threading.Lock()}
+            self.connection = self.connection or {"socket": io.BytesIO()}
 
     client = Client()
-    client.sent, client.connection = 0, None if lazily else {"lock": threading.Lock()}
+    client.sent, client.connection = 0, None if lazily else {"socket": io.BytesIO()}
     graphprof.summary(client)
     assert client.sent == 1
     assert client.connection
+
+
+def test_a_worker_that_the_run_started_is_not_started_again():
+    class Service:
+        def work(self):
+            running.set()
+            done.wait()
+
+        def predict(self):
+            if not self.started:
+                threading.Thread(target=self.work).start()
+                self.started = running.wait()
+
+    service, running, done = Service(), threading.Event(), threading.Event()
+    service.started = False
+    try:
+        graphprof.summary(service)
+    finally:
+        done.set()
+    assert service.started
+
+
+@pytest.mark.parametrize(
+    ("make", "runs"),
+    [(None, 1), (lambda: nn.Linear(4, 4), 2), (map(copy.deepcopy, [nn.Linear(4, 4)]).__next__, 2)],
+    ids=["kept", "built", "copied"],
+)
+def test_summary_runs_again_only_to_leave_new_weights_out(make, runs):
+    class Service:
+        def predict(self, x):
+            calls.append(x.shape)
+            self.net = self.net or (make and make())
+            return (self.net or get())(x)
+
+    service, calls, get = Service(), [], itertools.repeat(nn.Linear(4, 4)).__next__
+    service.net = None
+    totals = graphprof.summary(service, X).totals
+    assert (len(calls), totals.macs, totals.peak_bytes) == (runs, 32, 32)
+
+
+@doors
+def test_a_buffer_that_cannot_be_compared(door):
+    model = nn.Linear(4, 4)
+    model.packed = torch.ones(2, dtype=torch.uint8).view(torch.bits8)
+    assert door(model, X).totals.macs == 32
+    assert model.packed.view(torch.uint8).tolist() == [1, 1]
+
+
+@doors
+def test_inputs_that_have_no_plain_copy_are_whole_in_every_run(door, tmp_path):
+    def run(request, records, file):
+        with request.lock:
+            seen.add((request.items.pop(), records[0].pop("a"), file.read()))
+
+    (path := tmp_path / "input.txt").write_text("abc")
+    request, records, seen = SimpleNamespace(lock=threading.Lock(), items=[1]), np.array([{"a": 2}]), set()
+    with path.open() as file:
+        file.read(1)
+        door(run, (request, records, file))
+        assert (seen, request.items, records[0], file.read()) == ({(1, 2, "bc")}, [1], {"a": 2}, "bc")
+
+
+def test_an_endless_iterator_is_refused():
+    with pytest.raises(ValueError, match="more than 100,000 items"):
+        graphprof.summary(next, itertools.count())
+
+
+def test_a_streamer_is_given_to_generate_as_it_is():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1, vocab_size=8))
+    tokenizer = SimpleNamespace(decode=lambda ids, **_: "word " * len(ids))
+    streamer = transformers.TextIteratorStreamer(tokenizer, timeout=0)
+    options = {"max_new_tokens": 2, "streamer": streamer}
+    graphprof.summary(model, torch.ones(1, 3, dtype=torch.long), options, method="generate")
+    assert "".join(streamer) == "word " * 5
 
 
 def test_what_another_thread_stores_meanwhile_is_not_lost():

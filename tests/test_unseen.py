@@ -63,7 +63,7 @@ class Layer(nn.Module):
 @pytest.mark.parametrize("work", [in_numpy, on_a_converted_weight, in_place, in_an_extension, with_a_bias_added])
 def test_a_kernel_outside_the_dispatcher_is_a_gap_at_its_layer(work):
     totals = graphprof.summary(nn.Sequential(Layer(work), nn.Linear(8, 2)), X).totals
-    assert [(gap.kind, gap.node) for gap in totals.gaps] == [("unseen kernel", "0")]
+    assert [(gap.kind, gap.node) for gap in totals.gaps] == [("unseen_kernel", "0")]
     assert (totals.lower_bound, totals.macs, totals.unused) == (True, 64, ())
 
 

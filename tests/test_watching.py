@@ -240,7 +240,7 @@ def test_someone_elses_profile_function_stays_and_the_missed_call_is_a_gap(clock
         kept = sys.getprofile()
         sys.setprofile(None)
     assert kept is theirs
-    assert [(gap.kind, gap.node) for gap in profiler.report().totals.gaps] == [("found late", "MODEL")]
+    assert [(gap.kind, gap.node) for gap in profiler.report().totals.gaps] == [("found_late", "MODEL")]
 
 
 @pytest.mark.parametrize("compiles_first", [True, False])

@@ -88,7 +88,7 @@ class UnseenWork:
         ]
         names = {node: self._nodes[node].name for node in signs}
         gaps = [
-            Gap("unseen kernel", name, f"{name} {signs[node]}, {_REMEDY}", ("compute",)) for node, name in names.items()
+            Gap("unseen_kernel", name, f"{name} {signs[node]}, {_REMEDY}", ("compute",)) for node, name in names.items()
         ]
         return {**usage, **dict.fromkeys([*unused, *own], True)}, gaps
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import io
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,6 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from graphprof.oneshot.resources import LOCKS, is_resource
 from graphprof.tracing.objects import SCALARS, state_of
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
@@ -45,16 +48,21 @@ def _is_iterable(thing: object) -> bool:
     return hasattr(type(thing), "__iter__") or hasattr(type(thing), "__getitem__")
 
 
-def _held_by(value: object, memo: dict[int, Any]) -> list[object]:
-    """The arrays and packed sequences in an object. Its modules are put in `memo`, so that no copy is made of them."""
+def _held_by(value: object, memo: dict[int, Any]) -> list[object] | None:
+    """The arrays and packed sequences in an object, or None if it holds a queue, a file or the like.
+
+    Its modules, locks and loggers are put in `memo`, so that no copy is made of them.
+    """
     arrays: list[object] = []
     reached, seen = [value], {id(value)}
     for thing in islice(reached, _MOST_PARTS):
         if isinstance(thing, torch.Tensor | np.ndarray | nn.utils.rnn.PackedSequence):
             arrays.append(thing)
-        elif isinstance(thing, _CODE):
-            memo.update({id(thing): thing} if isinstance(thing, nn.Module) else {})
-        elif id(thing) not in memo:
+        elif isinstance(thing, (nn.Module, *LOCKS, logging.Logger)):
+            memo[id(thing)] = thing
+        elif is_resource(type(thing)) and not isinstance(thing, io.BytesIO | io.StringIO):
+            return None
+        elif id(thing) not in memo and not isinstance(thing, _CODE):
             items = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, list | tuple) else ()
             for item in (*items, *state_of(thing).values()):
                 if type(item) not in SCALARS and id(item) not in seen:
@@ -79,9 +87,17 @@ class Copier:
         self._device, self._unmoved = device, set(map(id, unmoved))
         self._kept = {id(model): model for model in models}
         self._items = replayed
+        self._files: dict[io.IOBase, int] = {}  # With the position that each was given at.
 
     def __call__(self, arguments: Arguments) -> Arguments:
+        self.rewind()
         return self._copy(arguments, dict(self._kept), 0)
+
+    def rewind(self) -> None:
+        """An open file has no copy, so every run reads it from the same place."""
+        for file, position in self._files.items():
+            if not file.closed:
+                file.seek(position)
 
     def _copy(self, value: Any, memo: dict[int, Any], depth: int) -> Any:
         if type(value) in (int, float, str, bool, type(None)):
@@ -103,7 +119,7 @@ class Copier:
             sizes = value.batch_sizes
             return type(value)(*(part if part is sizes else self._copy(part, memo, depth) for part in value))
         if isinstance(value, np.ndarray):
-            return value.copy("K")
+            return copy.deepcopy(value) if value.dtype.hasobject else value.copy("K")
         if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
             return getattr(value, "_make", type(value))([self._copy(item, memo, depth) for item in value])
         if isinstance(value, dict):
@@ -111,17 +127,23 @@ class Copier:
             for key, item in value.items():
                 twin[key] = self._copy(item, memo, depth)
             return twin
-        if isinstance(value, Iterator) and not hasattr(value, "read"):  # Every run must get all the items.
+        # Every run must get all the items. A streamer, which the model puts items into, has none yet.
+        if isinstance(value, Iterator) and not (hasattr(value, "read") or hasattr(value, "put")):
             if id(value) not in self._items:
-                self._items[id(value)] = list(value)
+                self._items[id(value)] = list(islice(value, _MOST_ITEMS + 1))
+            if len(self._items[id(value)]) > _MOST_ITEMS:
+                raise ValueError(f"an iterator in the input has more than {_MOST_ITEMS:,} items: pass a part of it")
             return iter([self._copy(item, memo, depth) for item in self._items[id(value)]])
         if isinstance(value, _CODE) or type(value) is object:
             return value
         held = _held_by(value, memo)
-        if callable(value) and not held:  # A callback, not data.
+        if held is None and isinstance(value, io.IOBase) and not value.closed and value.readable():
+            with suppress(OSError):  # A pipe has no position.
+                self._files.setdefault(value, value.tell())
+        if held is None or (callable(value) and not held):  # A callback is no data.
             return value
         for item in held:  # Records, graphs and batch encodings: their tensors move too.
             self._copy(item, memo, depth)
-        with suppress(TypeError, ValueError, RuntimeError, copy.Error):  # A lock or a C handle goes as it is.
+        with suppress(TypeError, ValueError, RuntimeError, copy.Error):  # A C handle goes as it is.
             return copy.deepcopy(value, memo)
         return value

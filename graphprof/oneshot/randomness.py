@@ -25,6 +25,12 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def _other_frames() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # It would hold itself, and so all its callers' variables.
+    return frames
+
+
 class OtherThreads:
     """Tells whether the threads that exist now have done anything since.
 
@@ -32,11 +38,10 @@ class OtherThreads:
     """
 
     def __init__(self) -> None:
-        self._before = sys._current_frames()
-        del self._before[threading.get_ident()]
+        self._before = _other_frames()
 
     def _active(self) -> list[tuple[int, FrameType]]:
-        now = sys._current_frames() if self._before else {}
+        now = _other_frames()
         return [
             (thread, frame)
             for thread, before in self._before.items()
@@ -48,8 +53,12 @@ class OtherThreads:
         return bool(self._active())
 
     def ran_the_program(self) -> bool:
-        """Leaves out the threads that libraries keep for themselves, as a notebook's kernel does."""
-        for thread, top in self._active():
+        """Leaves out the threads that libraries keep for themselves, as a notebook's kernel does.
+
+        A thread that has been started since counts too: whoever started it must go on knowing that it has.
+        """
+        started = [(thread, top) for thread, top in _other_frames().items() if thread not in self._before]
+        for thread, top in self._active() + started:
             frame: FrameType | None = top
             while frame and any(folder in frame.f_code.co_filename for folder in _LIBRARY_FOLDERS):
                 frame = frame.f_back

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 
 from msgspec.structs import replace
 
@@ -35,7 +35,8 @@ def record_runs(
     device = META if on_meta else input_device(root, nodes)
     copy = Copier(device, [node.model() for node in nodes], lengths, replayed)
 
-    with closing(Runner()) as runner, running_on_meta() if on_meta else nullcontext():
+    with ExitStack() as stack, closing(Runner()) as runner, running_on_meta() if on_meta else nullcontext():
+        stack.callback(copy.rewind)
 
         def run(item: int, from_outside: bool = False) -> None:
             for holder, name in subject.calls:
@@ -52,7 +53,7 @@ def record_runs(
         if schedule is None:
             metered.count()
         else:
-            metered.settle()
+            metered.settle(items[0])
             every = range(len(items))
             # A cache that we cannot empty leaves each input good for one run: half are counted, and half timed.
             shared = len(items) >= _LEAST_TO_SHARE and schedule.repeats == len(items) and metered.remembers()

@@ -60,11 +60,12 @@ class SavedAttributes(Saved):
         else:
             state_of(self.thing)[name] = original_of(value)
 
-    def _differing(self) -> dict[str, object]:
+    def differing(self) -> dict[str, object]:
         before, now = self._before, self._read()
         if len(before) == len(now) and all(map(is_, before.values(), now.values())) and before.keys() == now.keys():
             return {}
-        present = {name: now.get(name, _ABSENT) for name in chain(before, list(now))}
+        present = {name: value for name, value in list(now.items()) if before.get(name, _ABSENT) is not value}
+        present.update(dict.fromkeys(before.keys() - now.keys(), _ABSENT))
         return {
             name: value
             for name, value in present.items()
@@ -72,16 +73,19 @@ class SavedAttributes(Saved):
         }
 
     def has_changed(self) -> bool:
-        return type(self.thing) is not self.cls or bool(self._differing())
+        return type(self.thing) is not self.cls or bool(self.differing())
 
     def restore(self) -> None:
         if type(self.thing) is not self.cls:  # A lazy module has become a plain one.
             object.__setattr__(self.thing, "__class__", self.cls)
-        for name in self._differing():
+        self.restore_only(self.differing())
+
+    def restore_only(self, names: Iterable[str]) -> None:
+        for name in names:
             self._write(name, self._before.get(name, _ABSENT))
 
     def gained(self) -> list[object]:
-        return [value for value in self._differing().values() if value is not _ABSENT]
+        return [value for value in self.differing().values() if value is not _ABSENT]
 
 
 class SavedSlots(SavedAttributes):
@@ -160,8 +164,15 @@ class SavedItems(Saved):
     def has_changed(self) -> bool:
         return not _identical(self._before, self._read())
 
+    def _has_only_grown(self) -> bool:
+        return self._is_dict and len(now := self._read()) >= len(self._before) and all(map(is_, self._before, now))
+
     def restore(self) -> None:
         base, thing, values = self._base, self.thing, map(original_of, self.values())
+        if self._has_only_grown():  # A large cache is put back before every run.
+            for _ in range(base.__len__(thing) - len(self._before) // 2):
+                base.popitem(thing)
+            return
         base.clear(thing)
         if self._is_dict:
             for key, value in zip(self._before[::2], values, strict=True):
@@ -173,10 +184,13 @@ class SavedItems(Saved):
         if not self._is_dict:
             known = set(map(id, self._before))
             return [value for value in self._read() if id(value) not in known]
+        return [value for _, value in self.gained_items()]
+
+    def gained_items(self) -> list[tuple[object, object]]:
+        """Of a dict."""
         before, now = dict(zip(map(id, self._before[::2]), self.values(), strict=True)), self._read()
-        return [
-            value for key, value in zip(now[::2], now[1::2], strict=True) if before.get(id(key), _ABSENT) is not value
-        ]
+        pairs = zip(now[::2], now[1::2], strict=True)
+        return [(key, value) for key, value in pairs if before.get(id(key), _ABSENT) is not value]
 
 
 class SavedArray(Saved):
@@ -237,9 +251,12 @@ class SavedTensor(Saved):
             return True
         if tensor.is_leaf and tensor.grad is not self.grad:
             return True
-        return values is not None and not (
-            is_dense(values) and values.device == self.alias.device and torch.equal(self.alias, values)
-        )
+        try:
+            return values is not None and not (
+                is_dense(values) and values.device == self.alias.device and torch.equal(self.alias, values)
+            )
+        except NotImplementedError:  # Some packed dtypes cannot be compared.
+            return True
 
     def restore(self) -> None:
         """Writing through an alias leaves the version counter, and so any pending backward pass, as it was."""

@@ -1,7 +1,7 @@
 """The state of some models at one moment, at the cost of a reference to each thing in it.
 
 A snapshot covers attributes, containers, helper objects and tensors. Weights are not copied until an op is about to
-write them. What holds a lock, a thread, a file or a connection is left out: its state belongs with something that we
+write them. What holds a thread, a queue, a file or a connection is left out: its state belongs with something that we
 cannot put back.
 """
 
@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphprof.discovery.adapters import package_of
 from graphprof.discovery.kinds import Kinds
 from graphprof.oneshot.randomness import SavedGenerator, is_generator
+from graphprof.oneshot.resources import is_resource
 from graphprof.oneshot.saved import (
     Saved,
     SavedArray,
@@ -40,10 +40,6 @@ _SMALL_BYTES, _ALL_SMALL_BYTES = 1 << 16, 1 << 25
 _MOST_PARTS = 5_000  # Of one attribute. More than that, unless weights, is a data set and is not looked through.
 _MUTABLE = (dict, list, set, deque)
 _BUILT_IN = frozenset({*_MUTABLE, OrderedDict})
-_RESOURCE_PACKAGES = frozenset(
-    """threading _thread queue _queue socket _socket ssl io _io asyncio _asyncio concurrent multiprocessing subprocess
-    sqlite3 selectors mmap http grpc""".split()  # noqa: SIM905
-)
 # These swap a module's parameters as it runs, and keep their own account of which are in place.
 _SHARDING = frozenset({"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"})
 
@@ -137,7 +133,7 @@ class Snapshot:
             return list(tuple.__iter__(thing))
         if issubclass(cls, ModuleType):
             return []
-        if _is_resource(cls):
+        if is_resource(cls):
             return None
         if cls is np.ndarray and thing.flags.writeable and not thing.dtype.hasobject and self._is_small(thing.nbytes):
             parts.append(SavedArray(thing))
@@ -225,10 +221,6 @@ class Snapshot:
 
 def _is_module(thing: object) -> bool:
     return issubclass(type(thing), nn.Module)
-
-
-def _is_resource(cls: type) -> bool:
-    return any(package_of(base) in _RESOURCE_PACKAGES for base in cls.__mro__)
 
 
 def _memory_of(tensor: Tensor) -> int:

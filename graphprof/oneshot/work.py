@@ -6,21 +6,27 @@ leave something that changes their work, such as a cached answer or a longer his
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import ExitStack
 
-import torch
 from torch import nn
 
 from graphprof.attachment import Attachment
 from graphprof.core.merge import add_meterings
 from graphprof.core.recording import Gap, Metering
+from graphprof.discovery.adapters import ENTRIES
 from graphprof.discovery.nodes import Found
+from graphprof.discovery.places import owner_of
+from graphprof.meters.tally import MeteredCall
+from graphprof.oneshot.caches import CacheKeys, with_items
+from graphprof.oneshot.inputs import Arguments
 from graphprof.oneshot.randomness import SavedGenerator
-from graphprof.oneshot.saved import Saved, SavedAttributes, SavedItems, SavedTensor, restore_all
-from graphprof.oneshot.snapshot import Change
+from graphprof.oneshot.saved import Saved, SavedAttributes, SavedTensor, restore_all
 from graphprof.oneshot.state import Keeper
+from graphprof.patching.compilers import guarded_classes
+from graphprof.patching.modulecalls import when_weights_are_made
 
 Meterings = dict[int, Metering]  # By path.
 _SET_UP_SHARE = 0.01  # A first run may do this much more than later ones, as when it makes a table of positions.
@@ -38,16 +44,12 @@ def _macs(meterings: Meterings) -> int:
     return sum(op.macs for metering in meterings.values() for op in metering.ops)
 
 
-def _with_items(values: list[Any]) -> list[object]:
-    inside = [item for value in values if type(value) in (list, tuple) for item in value]
-    return values + inside + [item for value in values if type(value) is dict for item in value.values()]
-
-
-def _is_log(saved: Saved) -> bool:
-    """Whether a change may be a mere count or record of calls, and no sign that something was set up."""
-    if isinstance(saved, SavedItems):
-        return not any(map(callable, _with_items(saved.gained())))
-    return isinstance(saved, SavedAttributes) and {int, float}.issuperset(map(type, saved.gained()))
+def _is_entered_otherwise(model: object) -> bool:
+    """Whether one of its methods is running."""
+    frame = inspect.currentframe()
+    while frame and (frame.f_code.co_name not in ENTRIES or owner_of(frame) is not model):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name != "__call__"
 
 
 class MeteredRuns:
@@ -59,7 +61,8 @@ class MeteredRuns:
         self._first: Meterings = {}
         self._others: list[Meterings] = []
         self._changing: dict[tuple[int, type], Saved] = {}  # What runs have been seen to change.
-        self._must_watch_again = False
+        self._must_watch_again = self._first_is_unlike_the_rest = False
+        self._hidden_caches: list[str] = []
         attachment.on_found = self._keep_found
 
     def _keep_found(self, model: object) -> None:
@@ -67,6 +70,17 @@ class MeteredRuns:
         nodes = self._attachment.catalog.nodes
         self._keeper.add(models_of([node for node in nodes if not node.is_temporary]))
         self._keeper.add_temporary(models_of([node for node in nodes if node.is_temporary]))
+        # Weights may also be copied, and a method other than `forward` may have begun unseen.
+        call = self._attachment.tracer.current.get().state
+        self._first_is_unlike_the_rest |= not (
+            isinstance(model, nn.Module)
+            and isinstance(call, MeteredCall)
+            and not call.run.live.made_since(0, model.parameters())
+            and not _is_entered_otherwise(model)
+        )
+
+    def _note_weights(self) -> None:
+        self._first_is_unlike_the_rest = True
 
     def _meter(self, item: int) -> Meterings:
         self._attachment.patch()
@@ -96,9 +110,14 @@ class MeteredRuns:
 
     def count(self) -> None:
         """All of `summary`: one run, or two if the first may have made weights, which are no part of a run's memory."""
-        self._first = kept = self._meter(0)
-        found = self._attachment.catalog.nodes[self._known_nodes :]
-        if self._keeper.original.has_lazy_parameters or any(node.model() is not None for node in found):
+        with ExitStack() as stack:
+            if guarded_classes():  # Compiled code may check that torch has no such hook.
+                self._note_weights()
+            else:
+                stack.callback(when_weights_are_made(self._note_weights))
+            self._first = kept = self._meter(0)
+        found = any(node.model() is not None for node in self._attachment.catalog.nodes[self._known_nodes :])
+        if self._keeper.original.has_lazy_parameters or (found and self._first_is_unlike_the_rest):
             self._catch_up()
             if self._repeats_the_first(second := self._meter(0)):
                 kept = self._instead_of_the_first(second)
@@ -109,31 +128,50 @@ class MeteredRuns:
     def _instead_of_the_first(self, later: Meterings) -> Meterings:
         """A model that was found halfway through its first call has been seen whole since."""
         if not self._others:
-            self._attachment.gaps -= {gap for gap in self._attachment.gaps if gap.kind == "found late"}
+            self._attachment.gaps -= {gap for gap in self._attachment.gaps if gap.kind == "found_late"}
         return later
 
     def _hand_over(self, meterings: Meterings) -> None:
         self._attachment.meter.meterings = meterings
         self._attachment.meter.weigh()  # Which weights ran depends on them.
 
-    def settle(self) -> None:
-        """Make the first run, and choose the state that the others start from."""
-        keeper = self._keeper
-        keeper.begin()
+    def settle(self, arguments: Arguments) -> None:
+        """Make the first run, which gets `arguments`, and choose the state that the others start from."""
+        keys = CacheKeys(arguments)
+        before = keys.caches_in(self._stages())
+        self._keeper.begin()
         self._first = self._meter(0)
+        self._choose_start(keys)
+        self._hidden_caches = [name for key, name in keys.caches_in(self._stages()).items() if key not in before]
+
+    def _stages(self) -> list[object]:
+        nodes = self._attachment.catalog.nodes
+        return [model for node in nodes if not node.level and (model := node.model()) is not None]
+
+    def _choose_start(self, keys: CacheKeys) -> None:
+        keeper = self._keeper
         assert keeper.start is not None
         if not (changes := keeper.changes(keeper.start)) and not self._must_watch_again:
             return
         self._catch_up()
+        built = {id(owner) for owner, saved in changes if self._is_building(saved)}
+        emptied = set(map(id, keys.take_out_answers(changes, self._is_model)))
         with keeper.trying() as warm:
-            is_repeated = self._repeats_the_first(self._meter(0))
+            try:
+                is_repeated = self._repeats_the_first(self._meter(0))
+            except Exception:
+                if not emptied:
+                    raise
+                is_repeated, built = False, set()  # It cannot do without what was taken out, so all of it goes back.
             changing = keeper.restore(warm)
-            if is_repeated and not self._only_filled_caches(changes):
+            if is_repeated:
                 keeper.start = warm
                 self._note(changing)
                 return
-        built = {id(owner) for owner, saved in changes if self._is_building(saved)}
-        keeper.start.forget(c for c in changes if id(c.owner) in built and not self._is_cache(c.saved))
+        kept = [
+            c for c in changes if id(c.owner) in built and (id(c.saved) not in emptied or self._is_building(c.saved))
+        ]
+        keeper.start.forget(kept)
         self._go_back()
 
     def _is_model(self, value: object) -> bool:
@@ -141,20 +179,7 @@ class MeteredRuns:
 
     def _is_building(self, saved: Saved) -> bool:
         was_lazy = isinstance(saved, SavedAttributes | SavedTensor) and type(saved.thing) is not saved.cls
-        return was_lazy or any(map(self._is_model, _with_items(saved.gained())))
-
-    def _is_cache(self, saved: Saved) -> bool:
-        """A dict that has gained results. Models, weights, compiled functions and CUDA graphs are none."""
-        gained = saved.gained() if isinstance(saved, SavedItems) and isinstance(saved.thing, dict) else []
-        return bool(gained) and not any(
-            callable(value) or self._is_model(value) or issubclass(type(value), nn.Parameter | torch.cuda.CUDAGraph)
-            for value in _with_items(gained)
-        )
-
-    def _only_filled_caches(self, changes: list[Change]) -> bool:
-        """Then a later run may be skipping work that no op shows, as that of a torch module would."""
-        others = [saved for owner, saved in changes if isinstance(owner, nn.Module) or not self._is_cache(saved)]
-        return len(others) < len(changes) and all(map(_is_log, others))
+        return was_lazy or any(map(self._is_model, with_items(saved.gained())))
 
     def _note(self, changed: list[Saved]) -> None:
         # A model's own random stream goes on, as the global ones do.
@@ -175,6 +200,8 @@ class MeteredRuns:
 
     def remembers(self) -> bool:
         """Whether the first input, given again, saves most of its work although all that we can see is put back."""
+        if self._hidden_caches:
+            return True
         again = self._meter(0)
         self._go_back()
         return _macs(again) < _macs(self._first) / 2 or self._calls(again) < self._calls(self._first)
@@ -191,6 +218,7 @@ class MeteredRuns:
             self.prepare()
             if self._repeats_the_first(last := self._meter(0)):
                 kept = self._instead_of_the_first(last)
+                self._attachment.gaps.update(map(self._cache_gap, self._hidden_caches))
             else:
                 self._attachment.gaps.add(self._gap(last))
         counted = [kept, *self._others]
@@ -198,13 +226,22 @@ class MeteredRuns:
         totals = {path: add_meterings([one[path] for one in counted if path in one]) for path in paths}
         self._hand_over(totals)
 
+    def _remedy(self) -> str:
+        return "time real requests with Profiler" if self._others else "pass varied data as inputs="
+
+    def _cache_gap(self, name: str) -> Gap:
+        text = (
+            f"The first run stored something under its input in {name}, which graphprof cannot empty, so the times "
+            f"may be those of a cached answer: {self._remedy()}."
+        )
+        return Gap("changing_work", "", text, estimates=("time",))
+
     def _gap(self, last: Meterings) -> Gap:
         before, after, unit = _macs(self._first), _macs(last), "MACs"
         if before == after:
             before, after, unit = self._calls(self._first).total(), self._calls(last).total(), "calls of stages"
-        remedy = "time real requests with Profiler" if self._others else "pass varied data as inputs="
         text = (
             f"The same input took {before:,} {unit} in the first run and {after:,} in the last, as with a cache or "
-            f"sampling, so the times may not be those of the first run, whose work is counted: {remedy}."
+            f"sampling, so the times may not be those of the first run, whose work is counted: {self._remedy()}."
         )
         return Gap("changing_work", "", text, estimates=("time",))

@@ -1,0 +1,145 @@
+"""Telling a cache of answers, which would spare later runs their work, from what a model sets up once.
+
+The keys tell them apart. An answer is kept under its input or a hash of it, and a part under a name or a shape.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphprof.discovery.captured import captured
+from graphprof.discovery.kinds import Kinds
+from graphprof.oneshot.inputs import Arguments
+from graphprof.oneshot.saved import Saved, SavedAttributes, SavedItems, restore_all
+from graphprof.oneshot.snapshot import Change
+from graphprof.tracing.objects import SCALARS, state_of
+
+_WORD, _NAME, _DIGEST = re.compile(r"\w+"), re.compile(r"[\w./-]+"), re.compile("[0-9a-f]{32}")
+_SETTINGS = (torch.Size, torch.dtype, torch.device, type, bool, type(None))
+_MEMOIZED: type = type(functools.cache(abs))
+_MOST_PARTS, _MOST_SEARCHED = 200, 2_000
+_MOST_KEYS, _NEWEST = 100, 4  # That many keys tell what a dict is for.
+
+
+def _leaves(value: object) -> list[object]:
+    leaves, reached = [], [value]
+    for thing in islice(reached, _MOST_PARTS):
+        if type(thing) in (tuple, list, frozenset, dict):
+            items: Any = thing
+            reached += islice(items.values() if type(thing) is dict else items, _MOST_PARTS)
+        else:
+            leaves.append(thing)
+    return leaves
+
+
+def with_items(values: list[Any]) -> list[object]:
+    inside = [item for value in values if type(value) in (list, tuple) for item in value]
+    return values + inside + [item for value in values if type(value) is dict for item in value.values()]
+
+
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(text.casefold()))
+
+
+class CacheKeys:
+    """Judges keys by one input."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        leaves = _leaves(arguments)
+        self._texts = [words for leaf in leaves if type(leaf) is str and (words := _words(leaf))]
+        self._words = _words(" ".join(str(leaf) for leaf in leaves if type(leaf) in (str, int, float)))
+
+    def has_text(self, value: object) -> bool:
+        """Whether it has most of the words of one of the input's texts."""
+        held = _words(" ".join(leaf for leaf in _leaves(value) if type(leaf) is str)) if self._texts else set()
+        return any(2 * len(words & held) > len(words) for words in self._texts)
+
+    def is_input(self, key: object) -> bool:
+        return self.has_text(key) or any(
+            type(leaf) is bytes or (type(leaf) is str and _DIGEST.search(leaf)) for leaf in _leaves(key)
+        )
+
+    def may_be_input(self, key: object) -> bool:
+        return self.is_input(key) or not all(map(self._is_setting, _leaves(key)))
+
+    def _is_setting(self, leaf: object) -> bool:
+        if type(leaf) is str:
+            return bool(_NAME.fullmatch(leaf)) and self._words.isdisjoint(_words(leaf))
+        return issubclass(type(leaf), _SETTINGS)
+
+    def take_out_answers(self, changes: Sequence[Change], is_model: Callable[[object], bool]) -> list[Saved]:
+        """Undo the changes that keep an answer to the input, and give them."""
+        caches = [change for change in changes if self._is_cache(change, is_model)]
+        owners = {id(owner) for owner, _ in caches}
+        undone = [saved for _, saved in caches]
+        undone += [saved for owner, saved in changes if id(owner) in owners and self._lists_keys(saved)]
+        restore_all(undone)
+        for _, saved in changes:
+            if isinstance(saved, SavedAttributes) and (names := self._last_inputs(saved)):
+                saved.restore_only(names)
+                undone.append(saved)
+        return undone
+
+    def _is_cache(self, change: Change, is_model: Callable[[object], bool]) -> bool:
+        """A dict that has gained results. Models, weights, compiled functions and CUDA graphs are none."""
+        owner, saved = change
+        gained = saved.gained_items() if isinstance(saved, SavedItems) and isinstance(saved.thing, dict) else []
+        # A module's ops show its work, and it often keeps a table for each length.
+        fits = self.is_input if isinstance(owner, nn.Module) else self.may_be_input
+        sample = [fits(key) for key, _ in gained[:_MOST_KEYS]]
+        return 2 * sum(sample) >= len(sample) > 0 and not any(
+            callable(value) or is_model(value) or issubclass(type(value), nn.Parameter | torch.cuda.CUDAGraph)
+            for value in with_items([value for _, value in gained])
+        )
+
+    def _lists_keys(self, saved: Saved) -> bool:
+        """A cache may keep the order of its keys beside it."""
+        gained = saved.gained() if isinstance(saved, SavedItems) and not isinstance(saved.thing, dict) else []
+        return any(map(self.may_be_input, gained[:_MOST_KEYS])) and not any(map(callable, gained))
+
+    def _last_inputs(self, saved: SavedAttributes) -> list[str]:
+        """The attributes of a cache of the last answer alone."""
+        changed = saved.differing().items()
+        return [name for name, value in changed if type(value) in (str, tuple) and self.has_text(value)]
+
+    def caches_in(self, models: Sequence[object]) -> dict[int, str]:
+        """By id, the names of the dicts that have lately stored something under the input."""
+        return {id(table): name for name, table in _dicts(models) if any(map(self.is_input, _newest_keys(table)))}
+
+
+def _newest_keys(table: dict[Any, Any]) -> list[object]:
+    return list(islice(dict.__reversed__(table), _NEWEST))
+
+
+def _dicts(models: Sequence[object]) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Those that the models keep or that their code names, among them globals and those of `functools.cache`."""
+    kinds, seen = Kinds(), set(map(id, models))
+    reached: list[tuple[str, Any]] = [("", model) for model in models]
+    for name, thing in islice(reached, _MOST_SEARCHED):
+        cls = type(thing)
+        inside: Iterable[tuple[str, object]] = ()
+        if issubclass(cls, dict):
+            if cls is not Counter:
+                yield name, thing
+        elif cls is _MEMOIZED:
+            own = getattr(thing, "__name__", name)
+            inside = [(own if own.isidentifier() else name, part) for part in gc.get_referents(thing)[-8:]]
+        elif cls is FunctionType:
+            inside = captured(thing).items()
+        elif not name or ((kinds[cls].may_be_model or kinds[cls].is_record) and not kinds[cls].is_module):
+            classes = [vars(base) for base in cls.__mro__[:-1] if base is not nn.Module]
+            inside = [item for members in (state_of(thing), *classes) for item in list(members.items())]
+        for label, member in inside:
+            if type(member) not in SCALARS and id(member) not in seen:
+                seen.add(id(member))
+                reached.append((label, member))
