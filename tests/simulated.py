@@ -1,9 +1,11 @@
 """An accelerator on a fake clock, behind the part of torch's interface that graphprof uses.
 
 It has what makes a real one hard: one default stream for all threads, a cost for each launch and each event, float32
-milliseconds between events, a clock of its own, and no use during a graph's capture or after a fork.
+milliseconds between events, a clock of its own, and no use during a graph's capture or after a fork. As in
+torch, using one device from a thread whose current device is another starts that other one.
 """
 
+import contextlib
 import functools
 import heapq
 import itertools
@@ -77,8 +79,8 @@ def _tensor_class(device):
 
 
 class Stream:
-    def __init__(self, index):
-        self.index, self.free_ns = index, 0
+    def __init__(self, index, free_ns=0):
+        self.index, self.free_ns = index, free_ns
 
 
 class Event:
@@ -91,10 +93,11 @@ class Event:
     def record(self, stream):
         gpu = self.gpu.usable()
         assert self.index in (None, stream.index)
-        gpu.started.add(stream.index)
+        gpu.touch(stream.index)
         gpu.events_recorded += 1
         gpu.clock.spend(EVENT_S)
         self.index, self.ns, self.can_be_read = stream.index, max(stream.free_ns, gpu.clock.ns), True
+        self.device_ns = self.ns + gpu.ahead_ns
 
     def query(self):
         return self.ns <= self.gpu.usable().clock.ns
@@ -105,19 +108,22 @@ class Event:
 
     def elapsed_time(self, end):
         assert self.index == end.index
+        self.gpu.touch(self.index)
         if self.gpu.kind == "mps":
             assert end.can_be_read, "MPS would hang"
             end.can_be_read = False
             self.gpu.synchronize()
             if end.ns <= self.ns:
                 raise RuntimeError("End event 2 was not recorded after start event 1")
-            return (end.ns - self.ns) / 1e6
+            return (end.device_ns - self.device_ns) / 1e6
         assert self.query()
         assert end.query()
-        return float(np.float32((end.ns - self.ns) / 1e6))
+        return float(np.float32((end.device_ns - self.device_ns) / 1e6))
 
     def __del__(self):
         self.gpu.check_process()
+        self.gpu.events_freed += 1
+        self.gpu.touch(self.index)
 
 
 class SimulatedGpu(Scheduler):
@@ -125,7 +131,8 @@ class SimulatedGpu(Scheduler):
         super().__init__(clock)
         self.kind, self._pid = kind, os.getpid()
         self.started, self.is_capturing, self.error = set(), False, None
-        self.events_made = self.events_recorded = self.waits = 0
+        self.events_made = self.events_recorded = self.events_freed = self.waits = 0
+        self.current_device, self.launch_s, self.new_streams_free_ns, self.ahead_ns = 0, LAUNCH_S, 0, 0
         self._default_streams, self._local = [Stream(index) for index in range(count)], threading.local()
         self.random_states = [0] * count
         self.module = module = SimpleNamespace(
@@ -144,11 +151,16 @@ class SimulatedGpu(Scheduler):
             device=torch.device,
             version=SimpleNamespace(),
             Event=functools.partial(Event, self),
-            Stream=lambda device, priority: self.stream() if kind == "mps" else Stream(device.index),
+            Stream=lambda device, priority: (
+                self.stream() if kind == "mps" else Stream(device.index, self.new_streams_free_ns)
+            ),
             get_device_module=lambda _: module,
             backends=SimpleNamespace(mps=SimpleNamespace(get_name=lambda: "Simulated mps")),
             accelerator=SimpleNamespace(
-                current_stream=self.stream, current_device_index=lambda: 0, synchronize=self.synchronize
+                current_stream=self.stream,
+                current_device_index=lambda: self.current_device,
+                device_index=self._selecting,
+                synchronize=lambda index: (self.touch(index), self.synchronize(index)),
             ),
             _C=SimpleNamespace(_cuda_hasPrimaryContext=lambda index: index in self.started),
         )
@@ -157,6 +169,19 @@ class SimulatedGpu(Scheduler):
     def check_process(self):
         if os.getpid() != self._pid:
             os._exit(ABORTED)
+
+    @contextlib.contextmanager
+    def _selecting(self, index):
+        self.check_process()
+        self._local.selected, before = index, getattr(self._local, "selected", None)
+        try:
+            yield
+        finally:
+            self._local.selected = before
+
+    def touch(self, index):
+        selected = getattr(self._local, "selected", None)
+        self.started.update({index, self.current_device if selected is None else selected})
 
     def usable(self):
         self.check_process()
@@ -177,7 +202,7 @@ class SimulatedGpu(Scheduler):
 
     def launch(self, seconds, index=0):
         """Gives the kernel's result."""
-        self.clock.spend(LAUNCH_S)
+        self.clock.spend(self.launch_s)
         stream = self.stream(index)
         stream.free_ns = max(stream.free_ns, self.clock.ns) + round(seconds * 1e9)
         result = self.tensor(index)

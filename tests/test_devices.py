@@ -6,13 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import FakeClock, column, flushing_every, run_in_fake_time
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulated import EVENT_S, LAUNCH_S, SimulatedGpu
+from simulated import EVENT_S, LAUNCH_S, Event, SimulatedGpu
 
 import graphprof
 from graphprof.meters.allocator import AllocatorPeak
@@ -363,6 +364,155 @@ def test_a_pipeline_that_holds_an_offloaded_model_gets_its_inputs_as_they_are(in
     assert set(column(report, "device").values()) == {"cpu"}
 
 
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_a_model_on_the_second_device_does_not_start_the_first(clock, monkeypatch, device):
+    gpu = SimulatedGpu(clock, monkeypatch, count=2)
+    model = Kernel(gpu, 0.2, gpu.tensor(1))
+    with graphprof.Profiler(model, clock=clock, device=device) as profiler:
+        model()
+    assert profiler.report().totals.total_s == near(0.2)
+    del profiler
+    gc.collect()
+    assert gpu.events_freed == gpu.events_made > 0
+    assert graphprof.profile(model, 0, clock=clock, repeats=2, device=device).totals.mean_s == near(0.2)
+    assert gpu.started == {1}
+
+
+def test_a_model_that_is_offloaded_to_the_current_device_is_timed_there(clock, monkeypatch):
+    gpu, hooks = SimulatedGpu(clock, monkeypatch, count=2), pytest.importorskip("accelerate.hooks")
+    gpu.current_device, gpu.started = 1, {1}
+    net = Kernel(gpu, 0.2, torch.zeros(1, device="meta"))
+    net._hf_hook, net.launch = hooks.AlignDevicesHook("cuda"), lambda _: gpu.launch(0.2, 1)
+    with graphprof.Profiler(net, clock=clock) as profiler:
+        net()
+    assert profiler.report().totals.total_s == near(0.2)
+    assert gpu.started == {1}
+
+
+class HostLayer(torch.nn.Linear):
+    def __init__(self, action):
+        super().__init__(1, 1)
+        self.action = action
+
+    def forward(self, x=None):
+        return self.action()
+
+
+@every_kind
+def test_a_model_on_the_cpu_records_no_event_while_the_program_uses_a_device(clock, gpu):
+    model = torch.nn.Sequential(*(HostLayer(lambda: clock.spend(10 * MS)) for _ in range(3)))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        gpu.launch(15 * MS)
+        model(None)
+    assert column(profiler.report(), "net_s") == near({"Sequential": 0, "0": 0.01, "1": 0.01, "2": 0.01})
+    assert graphprof.profile(model, 0, clock=clock, repeats=2).totals.mean_s == near(0.03)
+    assert not gpu.events_made
+
+
+def test_a_model_that_is_on_the_device_only_during_its_calls_is_timed_there(clock, gpu):
+    model = torch.nn.Sequential(HostLayer(lambda: gpu.launch(0.2)), HostLayer(lambda: gpu.synchronize()))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model(None)
+        model(None)
+    assert column(profiler.report(), "net_s") == near({"Sequential": 0, "0": 0.4, "1": 0})
+
+
+def test_a_request_that_launches_nothing_has_host_times_while_earlier_work_ends(clock, gpu):
+    hit = chain(lookup=Step(lambda: gpu.sleep(50 * MS)))
+    model = Step(lambda: next(answers).predict(), net=(net := Kernel(gpu, 40 * MS)), hit=hit)
+    answers = iter([net, hit])
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model.predict()
+        model.predict()
+    assert sorted(latencies(profiler.report())) == near([0.04, 0.05])
+    assert profiler.report().graph.nodes["lookup"]["total_s"] == near(0.05)
+    assert sorted(len(row) for row in trace_rows(profiler.report())) == [2, 3]
+
+
+def test_a_result_is_found_on_the_device_inside_an_object_of_any_class(clock, gpu):
+    model = Step(lambda: SimpleNamespace(boxes=gpu.launch(40 * MS)))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        gpu.in_threads((0, model.predict))
+    assert latencies(profiler.report()) == near([0.04])
+    assert not profiler.report().totals.gaps
+
+
+def test_a_kernel_that_is_launched_very_quickly_is_still_its_layers(clock, gpu):
+    gpu.launch_s = 3e-6
+    model = torch.nn.Sequential(Kernel(gpu, 0.1), Kernel(gpu, 0.2))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model(None)
+    assert column(profiler.report(), "net_s") == near({"Sequential": 0, "0": 0.1, "1": 0.2})
+
+
+def test_times_are_right_when_the_first_event_waits_for_the_device(clock, gpu):
+    gpu.new_streams_free_ns = 3_000_000  # Streams may share a queue in the hardware.
+    model = service(gpu)
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model.predict()
+        profiler.reset()
+        model.predict()
+    assert column(profiler.report(), "net_s") == near({"Step": 0, "tok": 0.005, "net": 0.04, "fetch": 0})
+
+
+def test_times_are_right_when_another_thread_runs_just_after_the_first_event(clock, gpu, monkeypatch):
+    record, delays = Event.record, [5 * MS]
+    monkeypatch.setattr(Event, "record", lambda *args: (record(*args), clock.spend(delays.pop() if delays else 0)))
+    model = chain(net=Kernel(gpu, 40 * MS), fetch=Step(gpu.synchronize), after=Step(lambda: gpu.sleep(MS)))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        gpu.in_threads((0, model.predict))
+    assert column(profiler.report(), "net_s") == near({"Step": 0, "net": 0.04, "fetch": 0, "after": 0.001})
+    assert not profiler.report().totals.gaps
+
+
+@every_kind
+def test_times_are_right_after_the_computer_has_slept(clock, gpu):
+    model = service(gpu)
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model.predict()
+        clock.spend(30)
+        gpu.ahead_ns = 3600 * 10**9
+        model.predict()
+    first, second = sorted(profiler.report()._recording.timeline)
+    assert (second.started_ns - first.started_ns) / 1e9 == near(30.045)
+
+
+def test_requests_go_on_while_a_report_waits_for_the_device(clock, gpu):
+    model, synchronize = Kernel(gpu, 1), Event.synchronize
+    with ThreadPoolExecutor(1) as pool, graphprof.Profiler(model, clock=clock) as profiler:
+        model()
+        with pytest.MonkeyPatch.context() as patch, flushing_every(1):
+            patch.setattr(Event, "synchronize", lambda event: (pool.submit(model).result(60), synchronize(event)))
+            assert profiler.report().totals.calls == 1
+    assert profiler.report().totals.calls > 1
+
+
+def test_a_request_does_not_get_the_work_that_a_pool_launched_for_another(clock, gpu):
+    net, tok = Kernel(gpu, 40 * MS), Step(lambda: gpu.sleep(5 * MS))
+
+    def predict():
+        if not gpu.stream().free_ns:
+            pool.submit(net.predict).result()
+            return gpu.synchronize()
+        tok.predict()
+        gpu.sleep(45 * MS)
+        return net()
+
+    with ThreadPoolExecutor(1) as pool, graphprof.Profiler(model := Step(predict, net=net, tok=tok), clock=clock) as p:
+        gpu.in_threads((0, model.predict), (38 * MS, model.predict))
+    assert p.report().graph.nodes["tok"]["total_s"] == near(5 * MS)
+
+
+def test_a_report_during_graph_capture_touches_no_event(clock, gpu):
+    model = Kernel(gpu, 1)
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model()
+        gpu.is_capturing = True
+        profiler.report()
+        gpu.is_capturing = False
+    assert profiler.report().totals.total_s == near(1)
+
+
 def test_naming_the_cpu_gives_host_times_and_naming_an_absent_device_is_an_error(clock, gpu):
     model = Kernel(gpu, 1)
     for device, expected in [("cpu", LAUNCH_S), ("cuda", 1), (torch.device("cuda:0"), 1)]:
@@ -401,7 +551,7 @@ def test_the_compiler_does_not_trace_the_clock(clock, gpu):
             return x
 
     model = Loop(Breaks(2, 2), Breaks(2, 2))
-    with graphprof.Profiler(model, clock=clock):
+    with graphprof.Profiler(model, clock=clock, device="cuda"):
         torch.compile(model, backend="eager")(torch.ones(2))
     assert gpu.events_recorded
     traced = [code.co_filename for ref in torch._dynamo.convert_frame.input_codes.seen if (code := ref())]

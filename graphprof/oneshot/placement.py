@@ -34,8 +34,9 @@ def device_waiter(nodes: list[Found]) -> Callable[[], None]:
 
     def wait() -> None:
         if accelerator and accelerator.may_be_in_use():
-            for index in set(map(accelerator.index_of, devices())) - {None} or accelerator.in_use():
-                accelerator.torch.accelerator.synchronize(index)
+            indexes = {index for index in map(accelerator.index_of, devices()) if index is not None}
+            for index in indexes or accelerator.in_use():
+                accelerator.synchronize(index)
 
     return wait
 

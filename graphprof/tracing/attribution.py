@@ -19,7 +19,7 @@ from msgspec import Struct
 from graphprof.core.recording import Gap
 from graphprof.tracing.accelerator import Stamp
 from graphprof.tracing.records import HOST_ONLY, Ints, Records, flagged, is_among
-from graphprof.tracing.span import FLUSH, NEW_TRACK, OPEN, ROOT, UNTIMED, Span
+from graphprof.tracing.span import FLUSH, NEW_TRACK, OPEN, RESUMED, ROOT, SUSPENDED, UNTIMED, Span
 
 NO_RESULT, HOST_RESULT = -2, -1  # Any other result is on the device with that index.
 _NOISE_NS = 20_000  # An event takes some microseconds to pass even an idle stream.
@@ -80,7 +80,7 @@ class Attribution:
     def __init__(self) -> None:
         self._lanes: defaultdict[_LaneKey, _Lane] = defaultdict(_Lane)
         self._users: defaultdict[object, set[_LaneKey]] = defaultdict(set)  # By stream.
-        self._last_user: dict[object, tuple[int, int]] = {}  # By stream: a thread, and when its work is done.
+        self._left_ns: dict[object, int] = {}  # By stream: when the work that ended lanes left there is done.
         self._alone: tuple[_LaneKey, object] | None = None  # The last lane and stream, if no other lane used that.
         self._thread_done_ns: dict[int, int] = {}
         self._host_timed_runs: set[int] = set()
@@ -126,7 +126,7 @@ class Attribution:
             self._begin_lane(lane, mark, span)
         time_ns = before_ns = reading if reading > lane.done_ns else lane.done_ns
         for stamp in mark.stamps:
-            is_shared = self._alone != (key, stamp.stream) and self._joins_others(key, stamp.stream, reading)
+            is_shared = self._alone != (key, stamp.stream) and self._joins_others(key, stamp.stream, before_ns)
             if stamp.done_ns > time_ns and (not is_shared or mark.result == stamp.device):
                 time_ns = stamp.done_ns
             if is_shared and stamp.done_ns > before_ns + _NOISE_NS:
@@ -143,12 +143,11 @@ class Attribution:
             self._end_lane(lane, reading, mark, span)
         return True
 
-    def _joins_others(self, key: _LaneKey, stream: object, reading: int) -> bool:
+    def _joins_others(self, key: _LaneKey, stream: object, at_ns: int) -> bool:
         """Note that a lane uses a stream. Gives whether any other has work there, or may launch some."""
-        users, thread = self._users[stream], key[1]
+        users = self._users[stream]
         users.add(key)
-        last_thread, last_done_ns = self._last_user.get(stream, (thread, 0))
-        is_shared = len(users) > 1 or (last_thread != thread and last_done_ns > reading + _NOISE_NS)
+        is_shared = len(users) > 1 or self._left_ns.get(stream, 0) > at_ns + _NOISE_NS
         self._alone = None if is_shared else (key, stream)
         return is_shared
 
@@ -166,19 +165,19 @@ class Attribution:
             caller.done_ns = max(caller.done_ns, lane.done_ns)
             caller.launches += lane.launches
             caller.has_device_results |= lane.has_device_results
-            return
         if not lane.launches:
             return
-        is_section = span.route.site is not None and not span.route.site.is_model
-        is_own = mark.result >= 0 or mark.only_thread
-        is_own |= mark.result == NO_RESULT and (is_section or lane.has_device_results)
-        if not is_own and lane.done_ns > reading + _NOISE_NS:
-            self._host_timed_runs.add(span.run.id)
-            self.gaps.add(UNCLAIMED_WORK)
-            return
-        self._thread_done_ns[span.track.thread] = lane.done_ns
+        if span.flags & ROOT:
+            is_section = span.route.site is not None and not span.route.site.is_model
+            is_own = mark.result >= 0 or mark.only_thread
+            is_own |= mark.result == NO_RESULT and (is_section or lane.has_device_results)
+            if not is_own and lane.done_ns > reading + _NOISE_NS:
+                self._host_timed_runs.add(span.run.id)
+                self.gaps.add(UNCLAIMED_WORK)
+                return
+            self._thread_done_ns[span.track.thread] = lane.done_ns
         for stamp in mark.stamps:
-            self._last_user[stamp.stream] = span.track.thread, lane.done_ns
+            self._left_ns[stamp.stream] = max(self._left_ns.get(stamp.stream, 0), lane.done_ns)
 
     def _leave_streams(self, key: _LaneKey) -> None:
         self._alone = None
@@ -189,32 +188,35 @@ class Attribution:
         self._alone = None
         self._lanes = defaultdict(_Lane, {key: self._lanes[key] for key in lanes})
         self._users = defaultdict(set, {at: users & lanes for at, users in self._users.items() if users & lanes})
-        self._last_user = {stream: last for stream, last in self._last_user.items() if last[1] > known_ns}
+        self._left_ns = {stream: ns for stream, ns in self._left_ns.items() if ns > known_ns}
         self._thread_done_ns = {thread: ns for thread, ns in self._thread_done_ns.items() if ns > known_ns}
-        if self._host_timed_runs:
-            oldest = min(records["run"].tolist(), default=0)
-            self._host_timed_runs = {run for run in self._host_timed_runs if run >= oldest}
+        self._host_timed_runs.intersection_update(records["run"].tolist() if self._host_timed_runs else ())
 
 
 def _retime(records: Records, rows: Ints, readings: Ints, found: Sequence[Mark | None], host_runs: set[int]) -> int:
     """Give some rows the times of their marks, and a call that ran on the host alone its flag. Gives the latest."""
     count = len(rows)
-    has_mark = np.array([mark is not None for mark in found], bool)
     times, launches, earliest = (
         np.array(list(map(attrgetter(field), [mark or _NO_MARK for mark in found])), np.int64)
         for field in ("time_ns", "launches", "earliest_ns")
     )
-    has_mark &= ~np.tile(is_among(records["run"][rows], host_runs), 2)
-    latest_ns = int(times[has_mark].max(initial=0))
+    has_mark = np.array([mark is not None for mark in found], bool)
     times = np.where(has_mark, times, readings)
-    (began, returned), (start, end), flags = np.split(readings, 2), np.split(times, 2), records["flags"][rows]
+    (began, returned), (start, end) = np.split(readings, 2), np.split(times, 2)
+    runs, flags = records["run"][rows], records["flags"][rows]
     has_both = has_mark[:count] & has_mark[count:] & (end != OPEN) & (flags & FLUSH == 0)
-    # One that launched nothing and left the device busy did not wait for that either.
-    host_only = has_both & (launches[:count] == launches[count:]) & (end > returned + _NOISE_NS)
+    is_root, launched = has_both & (flags & ROOT != 0), launches[:count] != launches[count:]
+
+    # A run that launched nothing has host times throughout. Of a stream, another step may launch something.
+    idle_runs = set(runs[is_root & (flags & (SUSPENDED | RESUMED) == 0)].tolist()) - set(runs[launched].tolist())
+    in_host_run = is_among(runs, idle_runs | host_runs)
+    # A call that launched nothing and left the device busy did not wait for that either.
+    host_only = has_both & ~launched & (end > returned + _NOISE_NS)
+    host_only = np.where(in_host_run, is_root & (start > began + _NOISE_NS), host_only)
     # Work that was queued before a request is not its own, but a request is as long as its caller waited.
-    waited_from = np.minimum(np.maximum(end - (returned - began), earliest[:count]), start)
-    start = np.where(has_both & (flags & ROOT != 0), waited_from, start)
-    records["start"][rows] = np.where(host_only, began, np.where(start == OPEN, _NOT_YET, start))
-    records["end"][rows] = np.where(host_only, returned, np.where(start == OPEN, OPEN, end))
+    start = np.where(is_root, np.minimum(np.maximum(end - (returned - began), earliest[:count]), start), start)
+    on_host = host_only | in_host_run
+    records["start"][rows] = np.where(on_host, began, np.where(start == OPEN, _NOT_YET, start))
+    records["end"][rows] = np.where(on_host, returned, np.where(start == OPEN, OPEN, end))
     records["flags"][rows] = flags | host_only * HOST_ONLY
-    return latest_ns
+    return int(times[has_mark & ~np.tile(in_host_run, 2)].max(initial=0))

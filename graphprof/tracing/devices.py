@@ -16,13 +16,13 @@ from typing import Any
 from graphprof.core.recording import Gap
 from graphprof.tracing.accelerator import Accelerator, DeviceTimer, Stamp
 from graphprof.tracing.attribution import HOST_RESULT, NO_RESULT, Attribution, Mark
-from graphprof.tracing.objects import SCALARS
+from graphprof.tracing.objects import SCALARS, state_of
 from graphprof.tracing.records import Records
 from graphprof.tracing.shapes import members
 from graphprof.tracing.span import Clock, Span
 from graphprof.tracing.torchstate import loaded_torch
 
-_LAUNCH_NS = 4_000  # No kernel is launched from Python in less, so readings that are closer share their events.
+_LAUNCH_NS = 4_000  # No kernel is launched between two calls in less, so readings that are closer share their events.
 _LOOK_AGAIN_NS = 10**6  # Moving a model takes longer.
 _ITEMS_SEARCHED, _DEPTH_SEARCHED = 8, 3
 
@@ -64,10 +64,11 @@ class DeviceClock:
         self._timers: dict[int, DeviceTimer] = {}
         self._devices: dict[int, DeviceTimer] = {}  # The timers of those that runs are on now.
         self._had_results: set[int] = set()
+        self._follows_results = False
         self._next_look_ns = 0
         self._marks: dict[int, Mark] = {}
         self._attribution = Attribution()
-        self._last, self._last_thread = 0, 0
+        self._last, self._last_thread, self._last_place = 0, 0, NO_RESULT
         self._last_stamps: Sequence[Stamp] = ()
         self._failure: Gap | None = None
 
@@ -102,22 +103,24 @@ class DeviceClock:
             self._next_look_ns = now + _LOOK_AGAIN_NS
             with suppress(RuntimeError):  # Another thread may be changing the model.
                 self._use(self._choose_devices(accelerator))
-        if not self._devices:
+        if not (self._devices or self._follows_results):
             return self.host
         self._only_thread = is_all_traffic or threading.active_count() == 1
         return None if self.is_capturing() else self._read_after_waiting if self._synchronizes else self._read
 
     def _choose_devices(self, accelerator: Accelerator) -> Collection[int]:
+        self._follows_results = False
         if self._failure or accelerator.is_lost():
             return ()
-        current = accelerator.torch.accelerator.current_device_index
-        if self._is_named:
-            return [current() if self._named_index is None else self._named_index]
-        found = {index for index in map(accelerator.index_of, self._find_devices()) if index is not None}
-        if found := found | self._had_results:
+        if self._named_index is not None:
+            return [self._named_index]
+        in_use, weights = accelerator.in_use(), self._find_devices()
+        self._follows_results = bool(in_use)
+        found = {index for index in map(accelerator.index_of, weights) if index is not None} | self._had_results
+        if found or not (self._is_named or (in_use and not weights)):  # Code without weights may launch work too.
             return found
-        in_use = accelerator.in_use()  # Plain code may launch work, or move its model for each call.
-        return [current()] if in_use and current() in in_use else in_use
+        current = accelerator.torch.accelerator.current_device_index()
+        return [current] if current in in_use or not in_use else in_use
 
     def _use(self, devices: Collection[int]) -> None:
         if self._accelerator and self._devices.keys() != set(devices):
@@ -130,7 +133,7 @@ class DeviceClock:
         cause = str(error).partition("\n")[0]
         text = f"The device's events failed ({cause}), so later times are the host's; synchronize inside each stage."
         self._failure, self._devices = Gap("device_events", "", text, estimates=("time",)), {}
-        self._marks = {}
+        self._marks, self._follows_results = {}, False
 
     def _place_of(self, value: Any, depth: int = 0) -> int:
         """The device that holds a result, or the first of its parts that any does."""
@@ -141,7 +144,7 @@ class DeviceClock:
                 place = self._places[device] = HOST_RESULT if index is None else index
             return place
         if depth < _DEPTH_SEARCHED and type(value) not in SCALARS:
-            for item in islice(members(value) or (), _ITEMS_SEARCHED):
+            for item in islice(members(value) or state_of(value).values(), _ITEMS_SEARCHED):
                 if (place := self._place_of(item, depth + 1)) != HOST_RESULT:
                     return place
         return HOST_RESULT
@@ -153,16 +156,18 @@ class DeviceClock:
             place = NO_RESULT if result is None else self._place_of(result)
         except Exception:  # The user's containers may do anything.
             place = HOST_RESULT
+        if place < 0 and not self._devices:
+            return now
         with self._lock:
             if place >= 0 and place not in self._devices:
                 self._follow(place)
-            if began - self._last >= _LAUNCH_NS or self._last_thread != get_ident():
+            may_be_new_result, self._last_place = place >= 0 > self._last_place, place
+            if may_be_new_result or began - self._last >= _LAUNCH_NS or self._last_thread != get_ident():
                 self._last_thread = get_ident()
                 self._last_stamps = stamps = []
                 try:
-                    for timer in self._devices.values():
-                        if not timer.is_capturing():
-                            stamps.append(timer.stamp(began))
+                    for timer in () if self.is_capturing() else self._devices.values():
+                        stamps.append(timer.stamp(began))
                 except RuntimeError as error:
                     self._fail(error)
                 now = self.host()
@@ -173,7 +178,7 @@ class DeviceClock:
 
     def _follow(self, index: int) -> None:
         # A fake tensor's device may not be in use.
-        if self._devices and not self._is_named and self._accelerator and index in self._accelerator.in_use():
+        if self._follows_results and self._accelerator and index in self._accelerator.in_use():
             self._had_results.add(index)
             self._use([*self._devices, index])
 
@@ -189,7 +194,7 @@ class DeviceClock:
     def _read_after_waiting(self, result: object = None) -> int:
         assert self._accelerator
         for index in self._devices:
-            self._accelerator.torch.accelerator.synchronize(index)
+            self._accelerator.synchronize(index)
         return self.host()
 
     def to_device_times(self, spans: Sequence[Span], records: Records, later: Sequence[Span], wait: bool) -> int:
@@ -199,7 +204,7 @@ class DeviceClock:
         """
         now_ns = max(self.host(), self._last + 1) if self._marks else self.host()
         try:
-            for timer in () if self._failure else list(self._timers.values()):
+            for timer in () if self._failure or self.is_capturing() else list(self._timers.values()):
                 timer.read(wait)
         except RuntimeError as error:
             self._fail(error)

@@ -45,21 +45,22 @@ class Log:
         self.clock.clear()
         self._flushed = _Flushed()
         self._lock = threading.RLock()
-        self._flushing = False
+        self._is_busy = False
 
     def can_flush(self) -> bool:
-        return (not self._flushing or len(self.spans) > _MOST_UNFLUSHED) and not self.clock.is_capturing()
+        """Not while another thread flushes or reads: a reader may be waiting for the device."""
+        return (not self._is_busy or len(self.spans) > _MOST_UNFLUSHED) and not self.clock.is_capturing()
 
     def flush(self) -> None:
         with self._lock:
             try:
-                self._flushing = True
+                self._is_busy = True
                 before = self._flushed
                 batch, taken, now_ns = self._next_batch(before, wait=False)
                 aggregates = _plus(before.aggregates, batch.release(now_ns, _MOST_PER_FLUSH))
                 self._commit(before, aggregates, batch, taken)
             finally:
-                self._flushing = False
+                self._is_busy = False
 
     def read(self, own_run: int) -> tuple[Aggregates, list[HeldRun]]:
         """The finished runs, and so far the caller's own and those whose root is not running. Also the kept runs."""
@@ -67,7 +68,7 @@ class Log:
             before = self._flushed
             if not (self.spans or before.backlog.open or before.backlog.held or before.backlog.due):
                 return before.aggregates, _in_order(before.backlog)
-            batch, _, now_ns = self._next_batch(before, wait=True)
+            batch, _, now_ns = self._whole_batch(before)
         running = batch.open["run"][batch.open["flags"] & (ROOT | UNTIMED) == ROOT].tolist()
         so_far = batch.in_flight - {*running, *batch.growing} | batch.in_flight & {own_run}
         return _plus(before.aggregates, batch.release(now_ns, math.inf, so_far)), _in_order(batch.backlog())
@@ -76,12 +77,20 @@ class Log:
         """Runs in flight are dropped. The caller's own goes on from now, as does work that has outlived its root."""
         with self._lock:
             before = self._flushed
-            batch, taken, now_ns = self._next_batch(before, wait=True)
+            batch, taken, now_ns = self._whole_batch(before)
             parts = batch.release(now_ns, math.inf, batch.in_flight)
             dropped = set(batch.open["run"][flagged(batch.open, ROOT)].tolist()) - {own_run}
             batch.drop(dropped)
             self._commit(before, _plus(before.aggregates, parts).emptied(dropped), batch, taken)
             self.clock.reset()
+
+    def _whole_batch(self, flushed: _Flushed) -> tuple[Batch, list[Span], int]:
+        was_busy = self._is_busy
+        try:
+            self._is_busy = True
+            return self._next_batch(flushed, wait=True)
+        finally:
+            self._is_busy = was_busy
 
     def _next_batch(self, flushed: _Flushed, wait: bool) -> tuple[Batch, list[Span], int]:
         """With `wait`, it holds the whole log, and waits for the device to reach every span."""

@@ -14,7 +14,7 @@ RECORD = np.dtype([(field, np.int64) for field in ("id", "parent", "run", "path"
 Records = NDArray[np.void]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-# A flag that only records have: the call ran on the host while the device did earlier work of its run.
+# A flag that only records have: the call ran on the host while the device did earlier work.
 HOST_ONLY = 1 << 30
 _pack = struct.Struct("8n").pack
 

@@ -40,8 +40,9 @@ def _timeline(held: HeldRun, epoch_ns: int) -> recording.Run:
     host_only = flagged(records, HOST_ONLY).tolist()
     for position, row in enumerate(rows):  # Breadth first: the list grows meanwhile.
         track, above = own_tracks.get(row), positions[position]
-        if track is None and host_only[row] and not host_only[rows[above]]:  # It overlaps its siblings' device work.
-            track = replace(tracks[above], name=f"{tracks[above].name} (host)", pool=0, workers=0)
+        if host_only[row] and (above == NO_PARENT or (track is None and not host_only[rows[above]])):
+            track = track or tracks[above]  # It overlaps the device work that is shown there.
+            track = replace(track, name=f"{track.name} (host)", pool=0, workers=0)
         tracks.append(track or tracks[above])
         if row in below:
             rows += below[row]
