@@ -138,6 +138,23 @@ def test_threads_on_one_stream_keep_their_own_latencies(clock, gpu, flush_every)
     assert gap_kinds(report) == {"shared_stream"}
 
 
+def test_host_work_beside_the_device_is_explained_and_not_taken_for_latency(clock, gpu):
+    model = chain(tok=Step(lambda: gpu.sleep(5 * MS)), net=Kernel(gpu, 40 * MS))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        for _ in range(5):
+            model.predict()
+    report = profiler.report()
+    assert "Net % adds up to 110" in str(report)
+    assert sum(column(report, "critical_pct").values()) == pytest.approx(100)
+    assert [report.what_if({"net": factor}) for factor in (1, 2)] == near([0.041, 0.021])
+
+
+def test_profile_frees_its_events(clock, gpu):
+    graphprof.profile(Kernel(gpu, MS), 0, clock=clock, repeats=2)
+    gc.collect()
+    assert gpu.events_freed == gpu.events_made > 0
+
+
 def test_a_burst_comes_out_in_order(clock, gpu):
     model = chain(net=Kernel(gpu, 40 * MS), fetch=Step(gpu.synchronize))
     with graphprof.Profiler(model, clock=clock) as profiler:

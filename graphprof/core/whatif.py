@@ -62,7 +62,8 @@ def _replay(run: Run, speeds: list[float], wait_speeds: list[float]) -> float:
         speed = (wait_speeds if run.tracks[run.track[span]].name == WAIT_TRACK else speeds)[run.path[span]]
         lengths[span] = _schedule(run, span, children[span][::-1], lengths, speed)
         parent = run.parent[span]
-        if parent != NO_PARENT and run.end_ns[span] <= run.end_ns[parent]:
+        # Host work may run ahead of a caller whose device is still busy. That caller did not wait for it.
+        if parent != NO_PARENT and run.start_ns[parent] <= run.start_ns[span] <= run.end_ns[span] <= run.end_ns[parent]:
             children[parent].append(span)
     return math.fsum(lengths[span] for span in run.roots)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context, ContextVar
 from typing import cast
+from weakref import WeakMethod
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -33,7 +34,9 @@ class Session:
     ) -> None:
         """on_stray: is told of a parameter that no node holds, and may add its model."""
         self.active = True
-        self._meter, self._current, self._watches, self._on_stray = meter, current, Watches(), on_stray
+        self._meter, self._current, self._watches = meter, current, Watches()
+        # Spans refer to this session, and the collector cannot see a cycle through a span.
+        self._on_stray = WeakMethod(on_stray) if on_stray else lambda: None
         self._scan = Scanner(scan_budget) if scan_budget else None
         self._owners = GraphOwners()
 
@@ -106,8 +109,8 @@ class Session:
                 has_stray = True
                 meter.strays[id(argument)] = argument
                 meter.stray_users[id(argument)] = node
-                if self._on_stray:
-                    self._on_stray(argument)
+                if on_stray := self._on_stray():
+                    on_stray(argument)
                     usage = meter.usage
                     usage.update({id(argument): True} if id(argument) in usage else {})
         return has_stray

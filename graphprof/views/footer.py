@@ -148,6 +148,9 @@ def _times(analysis: Analysis, totals: Totals) -> Iterator[str]:
         yield f"Throughput: {_figure(whole, 'throughput', unit='number')} runs/s, one at a time{rate}"
     if len(totals.device_s) > 1:
         yield "Devices: " + ", ".join(f"{device} {human(s, 's')}" for device, s in totals.device_s.items())
+    net_ns = sum(timing.net_ns for path, timing in enumerate(analysis.timings) if path not in analysis.apart)
+    if "gpu" in dict(analysis.recording.configuration) and (net := percent(net_ns, analysis.root_ns) or 0) >= 101:
+        yield f"Overlap: some calls ran while the device did others' work, so Net % adds up to {net:.0f}"
     inner = (
         path for path, parent in enumerate(analysis.parent_of) if parent != NO_PARENT and path not in analysis.apart
     )
