@@ -100,7 +100,9 @@ def test_a_model_that_needs_its_last_input_goes_back_whole(clock):
     assert measured(Comparing(), clock, TEXT) == (2, [])
 
 
-@pytest.mark.parametrize("parts", [{"vocabulary": {"paris"}}, dict.fromkeys(["a", "b", "c", "paris"], 0)])
+@pytest.mark.parametrize(
+    "parts", [{"vocabulary": {"paris"}}, dict.fromkeys(["a", "b", "c", "paris"], 0), dict.fromkeys(range(100))]
+)
 @pytest.mark.parametrize("item", [TEXT, torch.ones(2)], ids=["text", "tensor"])
 def test_a_dict_of_parts_is_loaded_once(clock, parts, item):
     class Loading(Service):
@@ -146,3 +148,23 @@ def test_a_cache_that_cannot_be_emptied_is_named_though_no_op_shows_its_work(clo
 def test_a_memoized_loader_and_a_table_of_the_inputs_are_no_such_cache(clock):
     load, answers = functools.cache(lambda name: clock.spend(100)), {TEXT: 1}
     assert measured(lambda text: (load("paris"), answers[text], clock.spend(2)), clock, TEXT) == (2, [])
+
+
+@pytest.mark.parametrize("door", [graphprof.summary, functools.partial(graphprof.profile, repeats=2)])
+def test_an_answer_that_was_cached_beforehand_is_a_gap(door):
+    class Embedding:
+        def __init__(self):
+            self.net, self.vectors = nn.Linear(4, 4), {}
+
+        def predict(self, text):
+            if text not in self.vectors:
+                self.vectors[text] = self.net(torch.ones(4))
+
+    service = Embedding()
+    for text in (TEXT, *"abcdef"):
+        service.predict(text)
+    totals = door(service, TEXT).totals
+    assert ([gap.kind for gap in totals.gaps], totals.lower_bound) == (["cached_answer"], True)
+    assert "vectors has an entry" in totals.gaps[0].text
+    totals = door(service, "Another question").totals
+    assert (totals.macs, totals.gaps) == (16, ())

@@ -56,8 +56,10 @@ class CacheKeys:
 
     def __init__(self, arguments: Arguments) -> None:
         leaves = _leaves(arguments)
-        self._texts = [words for leaf in leaves if type(leaf) is str and (words := _words(leaf))]
+        self._strings = [leaf for leaf in leaves if type(leaf) is str]
+        self._texts = list(filter(None, map(_words, self._strings)))
         self._words = _words(" ".join(str(leaf) for leaf in leaves if type(leaf) in (str, int, float)))
+        self._most_answers = 8 * (len(leaves) + len(self._words))  # More entries than that are a table, as of labels.
 
     def has_text(self, value: object) -> bool:
         """Whether it has most of the words of one of the input's texts."""
@@ -95,7 +97,8 @@ class CacheKeys:
         owner, saved = change
         gained = saved.gained_items() if isinstance(saved, SavedItems) and isinstance(saved.thing, dict) else []
         # A module's ops show its work, and it often keeps a table for each length.
-        fits = self.is_input if isinstance(owner, nn.Module) else self.may_be_input
+        is_doubtful = isinstance(owner, nn.Module) or len(gained) > self._most_answers
+        fits = self.is_input if is_doubtful else self.may_be_input
         sample = [fits(key) for key, _ in gained[:_MOST_KEYS]]
         return 2 * sum(sample) >= len(sample) > 0 and not any(
             callable(value) or is_model(value) or issubclass(type(value), nn.Parameter | torch.cuda.CUDAGraph)
@@ -113,12 +116,12 @@ class CacheKeys:
         return [name for name, value in changed if type(value) in (str, tuple) and self.has_text(value)]
 
     def caches_in(self, models: Sequence[object]) -> dict[int, str]:
-        """By id, the names of the dicts that have lately stored something under the input."""
-        return {id(table): name for name, table in _dicts(models) if any(map(self.is_input, _newest_keys(table)))}
+        """By id, the names of the dicts that keep something under the input."""
+        return {id(table): name for name, table in _dicts(models) if self._is_in(table)}
 
-
-def _newest_keys(table: dict[Any, Any]) -> list[object]:
-    return list(islice(dict.__reversed__(table), _NEWEST))
+    def _is_in(self, table: dict[Any, Any]) -> bool:
+        newest = list(islice(dict.__reversed__(table), _NEWEST))
+        return any(dict.__contains__(table, text) for text in self._strings) or any(map(self.is_input, newest))
 
 
 def _dicts(models: Sequence[object]) -> Iterator[tuple[str, dict[Any, Any]]]:

@@ -48,12 +48,12 @@ def record_runs(
             if metered.prepare():
                 wait_for_devices()
 
-        metered = MeteredRuns(attachment, keeper, run)
+        metered = MeteredRuns(attachment, keeper, run, items[0])
         timed: tuple[Mapping[int, Timing], tuple[Run, ...]] = {}, ()
         if schedule is None:
             metered.count()
         else:
-            metered.settle(items[0])
+            metered.settle()
             every = range(len(items))
             # A cache that we cannot empty leaves each input good for one run: half are counted, and half timed.
             shared = len(items) >= _LEAST_TO_SHARE and schedule.repeats == len(items) and metered.remembers()

@@ -135,6 +135,6 @@ class Keeper:
         for module, training in self._switched:  # It may have done what no snapshot covers.
             with suppress(Exception):
                 switch(module, training)
-        self.restore(self.original)
-        for module, training in self._flags:
+        for module, training in self._flags:  # First, so that most modules then show no change.
             set_flag(module, training)
+        self.restore(self.original)

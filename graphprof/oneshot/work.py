@@ -53,10 +53,11 @@ def _is_entered_otherwise(model: object) -> bool:
 
 
 class MeteredRuns:
-    """`run` runs the model on the input with the given index."""
+    """`run` runs the model on the input with the given index, and `first` is that with index 0."""
 
-    def __init__(self, attachment: Attachment, keeper: Keeper, run: Callable[[int], None]) -> None:
+    def __init__(self, attachment: Attachment, keeper: Keeper, run: Callable[[int], None], first: Arguments) -> None:
         self._attachment, self._keeper, self._run = attachment, keeper, run
+        self._first_input = first
         self._known_nodes = len(attachment.catalog.nodes)
         self._first: Meterings = {}
         self._others: list[Meterings] = []
@@ -116,6 +117,7 @@ class MeteredRuns:
             else:
                 stack.callback(when_weights_are_made(self._note_weights))
             self._first = kept = self._meter(0)
+        self._check_for_an_old_answer()
         found = any(node.model() is not None for node in self._attachment.catalog.nodes[self._known_nodes :])
         if self._keeper.original.has_lazy_parameters or (found and self._first_is_unlike_the_rest):
             self._catch_up()
@@ -135,14 +137,25 @@ class MeteredRuns:
         self._attachment.meter.meterings = meterings
         self._attachment.meter.weigh()  # Which weights ran depends on them.
 
-    def settle(self, arguments: Arguments) -> None:
-        """Make the first run, which gets `arguments`, and choose the state that the others start from."""
-        keys = CacheKeys(arguments)
+    def settle(self) -> None:
+        """Make the first run, and choose the state that the others start from."""
+        keys = CacheKeys(self._first_input)
         before = keys.caches_in(self._stages())
         self._keeper.begin()
         self._first = self._meter(0)
+        self._check_for_an_old_answer()
         self._choose_start(keys)
         self._hidden_caches = [name for key, name in keys.caches_in(self._stages()).items() if key not in before]
+
+    def _check_for_an_old_answer(self) -> None:
+        """The program may have run this input before, and so no torch model has run now."""
+        keys, nodes = self._attachment.tracer.paths.snapshot(), self._attachment.catalog.nodes
+        if _macs(self._first) or any(nodes[keys[path].node].is_module for path in self._first):
+            return
+        if any(node.is_module for node in nodes):
+            for name in CacheKeys(self._first_input).caches_in(self._stages()).values():
+                text = f"No torch model ran, and {name} has an entry for this input: empty it, or pass a new input."
+                self._attachment.gaps.add(Gap("cached_answer", nodes[0].name, text, ("compute", "memory"), ("time",)))
 
     def _stages(self) -> list[object]:
         nodes = self._attachment.catalog.nodes
