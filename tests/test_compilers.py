@@ -72,17 +72,13 @@ def test_compiling_exporting_and_scripting_work_while_attached(convert):
 
 
 @pytest.mark.parametrize(
-    ("convert", "params"),
-    [
-        (torch.jit.script, 30),
-        (lambda m: torch.jit.trace(m, X), 30),
-        (lambda m: torch.jit.freeze(torch.jit.script(m.eval())), 0),
-    ],
+    "convert",
+    [torch.jit.script, lambda m: torch.jit.trace(m, X), lambda m: torch.jit.freeze(torch.jit.script(m.eval()))],
 )
-def test_a_torchscript_module_is_a_leaf(convert, params):
+def test_a_torchscript_module_is_a_leaf(convert):
     report = graphprof.profile(nn.Sequential(convert(small())), X, repeats=4)
     assert column(report, "calls") == {"Sequential": 4, "0": 4}
-    assert (report.totals.macs, report.totals.params, report.totals.unused) == (48, params, ())
+    assert (report.totals.macs, report.totals.params, report.totals.unused) == (48, 30, ())
 
 
 class Scale:
