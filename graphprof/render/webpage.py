@@ -1,4 +1,4 @@
-"""The whole report as one page that works offline. Its template, style and script are in `page/`."""
+"""The whole report as one page that works offline. Its template, style and scripts are in `page/`."""
 
 from __future__ import annotations
 
@@ -7,64 +7,54 @@ from importlib.resources import files
 from string import Template
 
 from graphprof.core.totals import Results
-from graphprof.render.cells import format_rows
 from graphprof.render.html import text
-from graphprof.views import footer, nodes
-from graphprof.views.picture import make_picture
-from graphprof.views.request import Request
-from graphprof.views.style import Style
-from graphprof.views.tables import make_grid
+from graphprof.render.page_data import page_data
+from graphprof.views import footer
+from graphprof.views.arrows import marked_route
+from graphprof.views.captions import MADE_UP
+from graphprof.views.stages import Outline
 from graphprof.views.units import SIGNS, human
 
+_SCRIPTS = ["common", "shares", "chart", "timeline", "graph", "flame", "folds", "table", "controls"]
 _HEADLINES = [
     ("p50_s", "Median latency", "s"),
     ("throughput", "Runs per second", "number"),
     ("params", "Parameters", "amount"),
     ("macs", "MACs per run", "amount"),
     ("flops", "FLOPs per run", "amount"),
-    ("peak_bytes", "Peak memory, without weights", "B"),
+    ("peak_bytes", "Peak, without weights", "B"),
     ("footprint_bytes", "Footprint, with weights", "B"),
 ]
+_CRITICAL = "Calls overlap here, so time is <b>critical</b> time: only what the run waited for."
 
 
 def webpage(results: Results) -> str:
-    recording, analysis, totals = results.recording, results.analysis, results.totals
-    columns = nodes.default_columns(analysis, flat=False)
-    measures = [
-        id for id, amounts in {"total_s": analysis.total_ns, "flops": analysis.flops_below}.items() if any(amounts)
-    ]
-    grid = make_grid(results, Request(columns=[*columns, *measures], fold=False, max_rows=None), Style())
-    position = {heading.id: index for index, heading in enumerate(grid.headings)}
-    picture = make_picture(analysis, Request(max_rows=24)) if grid.rows else None
-    data = {
-        "columns": [[heading.header, heading.is_text] for heading in grid.headings],
-        "measures": [["Time" if id == "total_s" else "FLOPs", position[id]] for id in measures],
-        "rows": [
-            [row.name, row.label, row.depth, row.muted, row.values, cells]
-            for row, cells in zip(grid.rows, format_rows(grid, grid.rows, signs=SIGNS), strict=True)
-        ],
-        "runs": len({analysis.node_of[path] for path in analysis.root_paths}),  # How many of the top rows are runs.
-        "boxes": picture.boxes if picture else [],
-        "arrows": picture.arrows if picture else [],
-    }
-    # The footer gives the latency of each of several roots, which no one figure stands for.
-    hidden = ("p50_s", "throughput") if len(footer.timed_roots(analysis)) > 1 else ()
-    cards = [
-        f"<div><b>{SIGNS[totals.bounds.get(id, '')]}{human(totals[id], unit)}</b>{label}</div>"
+    recording, analysis = results.recording, results.analysis
+    machine = " \xb7 ".join(f"{key} {value}" for key, value in recording.configuration)
+    outline = Outline(analysis)
+    folder = files("graphprof.render") / "page"
+    return Template((folder / "report.html").read_text("utf-8")).substitute(
+        title=text(", ".join(recording.nodes[root].name for root in recording.roots)),
+        answer=text(outline.finding()),
+        gaps="".join(f"<li>{text(line)}</li>" for line in footer.gaps(analysis)),
+        cards="".join(f"<div><b>{text(figure)}</b>{text(label)}</div>" for figure, label in _cards(results)),
+        made_up=MADE_UP if recording.made_up_input else "",
+        critical=_CRITICAL if analysis.overlaps else "",
+        route=marked_route(analysis),
+        notes="".join(f"<li>{text(line)}</li>" for line in [*footer.figures(results), machine] if line),
+        style=(folder / "report.css").read_text("utf-8"),
+        script="\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
+        # No name can close the script element that holds it.
+        data=json.dumps(page_data(analysis, outline.selection), separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _cards(results: Results) -> list[tuple[str, str]]:
+    totals = results.totals
+    # The notes give the latency of each of several roots, which no one figure stands for.
+    hidden = ("p50_s", "throughput") if len(footer.timed_roots(results.analysis)) > 1 else ()
+    return [
+        (SIGNS[totals.bounds.get(id, "")] + human(totals[id], unit), label)
         for id, label, unit in _HEADLINES
         if totals[id] is not None and id not in hidden
     ]
-    folder = files("graphprof.render") / "page"
-    template, style, script = ((folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
-    return Template(template).substitute(
-        title=text(", ".join(recording.nodes[root].name for root in recording.roots)),
-        machine=text(" \xb7 ".join(f"{key} {value}" for key, value in recording.configuration)),
-        cards="".join(cards),
-        notes="".join(f"<li>{text(line)}</li>" for line in footer.figures(results)),
-        gaps="".join(f"<li>{text(line)}</li>" for line in footer.gaps(analysis)),
-        legend=text(picture.legend if picture else ""),
-        style=style,
-        script=script,
-        # No name can close the script element that holds it.
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-    )

@@ -1,0 +1,88 @@
+"""What the page opens on: the stages by total share, and the types and the nodes by net share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphprof.core.analysis import Analysis, Share
+from graphprof.core.marks import mark_of_sum
+from graphprof.views.breakdown import own_share
+from graphprof.views.budget import rest_label
+from graphprof.views.entries import Entry
+from graphprof.views.measures import Measure, Part
+from graphprof.views.nodes import Selection, label_of, select
+from graphprof.views.request import Request
+
+_BARS = 10
+
+
+class Bar(NamedTuple):
+    label: str
+    depth: int
+    nodes: Sequence[int]
+    part: Part
+    is_rest: bool = False
+
+
+class BarList(NamedTuple):
+    id: str
+    title: str
+    kind: str  # total or net
+    bars: list[Bar]
+
+
+class Shares:
+    """The rows are chosen once, and ordered anew for each measure."""
+
+    def __init__(self, analysis: Analysis, outline: Selection) -> None:
+        self._outline = {line.entry: line for line in outline.lines if line.share.in_runs}
+        flat = select(analysis, Request("flat", fold=True, max_rows=None)).lines
+        self._nodes = [(label_of(line, full=True, typed=False), line.share) for line in flat]
+        by_type: dict[str, list[int]] = {}
+        for index, node in enumerate(analysis.recording.nodes):
+            by_type.setdefault(node.type, []).append(index)
+        self._types = [(name, own_share(analysis, nodes)) for name, nodes in by_type.items()]
+
+    def lists(self, measure: Measure) -> list[BarList]:
+        """Those that have something to compare."""
+        has_blocks = any(not entry.is_stage and entry.kind == "node" for entry in self._outline)
+        found = [
+            BarList("stages", "Main blocks" if has_blocks else "Stages", "total", self.stages(measure)),
+            BarList("types", "Types", "net", _ranked(measure, self._types)),
+            BarList("ranking", "Costliest nodes", "net", _ranked(measure, self._nodes)),
+        ]
+        return [listed for listed in found if len(listed.bars) > 1]
+
+    def stages(self, measure: Measure) -> list[Bar]:
+        """Siblings come costliest first, and then what is left of their caller. A lone root needs no bar."""
+        lines = self._outline
+        tops = [entry for entry, line in lines.items() if not line.depth]
+        lone = len(tops) == 1
+
+        def ordered(entries: list[Entry]) -> list[tuple[Entry, bool]]:
+            by_cost = sorted(entries, key=lambda entry: (entry.kind == "rest", -measure.total_of(lines[entry].share)))
+            return [(entry, False) for entry in reversed(by_cost)]
+
+        bars, stack = [], ordered(tops)
+        while stack:
+            entry, is_remainder = stack.pop()
+            line, depth = lines[entry], lines[entry].depth - lone
+            label = label_of(line, full=False, typed=False)
+            if not is_remainder:
+                bars.append(Bar(label, depth, entry.nodes, measure.total(line.share), entry.kind == "rest"))
+                if children := [child for child in entry.children if child in lines]:
+                    stack += [(entry, True), *ordered(children)]
+            elif measure.net_of(line.share):
+                bars.append(Bar(f"the rest of {label}", depth + 1, entry.nodes, measure.net(line.share), True))
+        return bars[lone:]
+
+
+def _ranked(measure: Measure, named: Sequence[tuple[str, Share]]) -> list[Bar]:
+    costly = sorted((item for item in named if measure.net_of(item[1])), key=lambda item: -measure.net_of(item[1]))
+    room = _BARS - (len(costly) > _BARS)
+    bars = [Bar(label, 0, share.nodes, measure.net(share)) for label, share in costly[:room]]
+    if rest := [share for _, share in costly[room:]]:
+        part = measure.part(sum(map(measure.net_of, rest)), mark_of_sum(map(measure.net_metric.mark, rest)))
+        bars.append(Bar(rest_label(len(rest)), 0, [node for share in rest for node in share.nodes], part, True))
+    return bars
