@@ -97,7 +97,7 @@ def test_the_page_has_it(bounded, browser, tmp_path):
     bounded.save(tmp_path / "report.html")
     gaps, cards, table, graph = browser((tmp_path / "report.html").as_uri(), script)
     assert gaps == "Part of 0 is missing."
-    assert "\u2265400" in cards and "\u2265100" in table and "\u2265800" in graph and "without weights" in cards
+    assert "\u2265400" in cards and "\u2265100" in table and "\u2265850" in graph and "without weights" in cards
 
 
 def test_traces_and_tvm_s_report_say_what_was_missed():

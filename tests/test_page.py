@@ -108,6 +108,19 @@ def test_it_opens_on_the_costliest_stage(visit, pipeline):
         assert page.locator("#ranking").bounding_box()["y"] < 400
 
 
+def test_a_call_outside_the_runs_changes_no_share(visit, clock):
+    model = Model(clock, 1, index=Model(clock, 1), rank=Model(clock, 2))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model.model_dependencies["index"].predict()
+        model.predict()
+
+    @visit(profiler.report())
+    def _(page):
+        assert bars(page, "stages") == ["rank 2.00 s 50.0%", "index 1.00 s 25.0%", "the rest of Model 1.00 s 25.0%"]
+        assert [width for *_, width in chart(page, "flame")] == [100, 50, 25]
+        assert names(page)[-1] == "index (Model), in no run"
+
+
 def test_each_measure_has_its_own_shares_and_types_add_up(visit):
     model = nn.Sequential(nn.Embedding(1000, 10), nn.Linear(10, 30), nn.ReLU(), nn.Linear(30, 20))
     report = graphprof.summary(model, torch.tensor([[1, 2]]))
@@ -190,6 +203,7 @@ def test_edges_to_a_shared_model_pass_round_the_boxes_and_the_costly_root_is_bol
         edges = page.locator("#graph path").evaluate_all(EDGES)
         assert sorted(edges) == ["a shared", "b shared", "cheap x", "costly a", "costly b", "costly shared"]
         assert sorted(page.locator("#graph path.marked").evaluate_all(EDGES)) == ["b shared", "costly b"]
+        assert page.locator("#cards div").all_inner_texts() == ["18.0 s\nMedian of costly", "2.00 s\nMedian of cheap"]
 
 
 def test_a_click_on_a_box_selects_that_node_and_no_other(visit, clock):

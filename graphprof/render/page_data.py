@@ -25,9 +25,7 @@ def page_data(analysis: Analysis, outline: Selection) -> Json:
     measures, shares = measures_of(analysis), Shares(analysis, outline)
     tree = select(analysis, Request(fold=False, max_rows=None))
     return {
-        "measures": [
-            {"name": m.name, "note": m.note, "lists": shares.lists(m)} for m in measures
-        ],
+        "measures": [{"name": m.name, "note": m.note, "lists": shares.lists(m)} for m in measures],
         "hues": _hues(analysis, shares, measures[0]) if measures else [],
         "graph": _graph(analysis, measures),
         "timelines": _timelines(analysis, tree),

@@ -6,6 +6,7 @@ import json
 from importlib.resources import files
 from string import Template
 
+from graphprof.core.metrics import METRICS
 from graphprof.core.totals import Results
 from graphprof.render.html import text
 from graphprof.render.page_data import page_data
@@ -25,6 +26,7 @@ _HEADLINES = [
     ("peak_bytes", "Peak, without weights", "B"),
     ("footprint_bytes", "Footprint, with weights", "B"),
 ]
+_LATENCIES = 4
 _CRITICAL = "Calls overlap here, so time is <b>critical</b> time: only what the run waited for."
 
 
@@ -50,11 +52,13 @@ def webpage(results: Results) -> str:
 
 
 def _cards(results: Results) -> list[tuple[str, str]]:
-    totals = results.totals
-    # The notes give the latency of each of several roots, which no one figure stands for.
-    hidden = ("p50_s", "throughput") if len(footer.timed_roots(results.analysis)) > 1 else ()
+    analysis, roots = results.analysis, footer.timed_roots(results.analysis)
+    figures = [(analysis.whole, *headline) for headline in _HEADLINES]
+    if len(roots) > 1:  # No one latency stands for them all.
+        names = [analysis.recording.nodes[root.nodes[0]].name for root in roots[:_LATENCIES]]
+        figures[:2] = [(root, "p50_s", f"Median of {name}", "s") for root, name in zip(roots, names, strict=False)]
     return [
-        (SIGNS[totals.bounds.get(id, "")] + human(totals[id], unit), label)
-        for id, label, unit in _HEADLINES
-        if totals[id] is not None and id not in hidden
+        (SIGNS[METRICS[id].mark(share)] + human(value, unit), label)
+        for share, id, label, unit in figures
+        if (value := METRICS[id].read(share)) is not None
     ]

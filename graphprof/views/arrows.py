@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis
@@ -49,7 +50,9 @@ def arrows_of(analysis: Analysis, selection: Selection) -> list[Arrow]:
     if analysis.overlaps:
         marked = {edge for edge, calls in edges.items() if is_critical(calls.critical_ns, calls.cost)}
     elif analysis.root_paths:
-        marked = _heaviest_chain(edges, position[selection.owners[max(analysis.root_paths, key=costs.__getitem__)]])
+        root = selection.owners[max(analysis.root_paths, key=costs.__getitem__)]
+        to_nodes = {edge: calls for edge, calls in edges.items() if selection.lines[edge[1]].entry.kind == "node"}
+        marked = _heaviest_chain(to_nodes, position[root])
     else:
         marked = set()
     return [Arrow(*edge, calls.count, edge in marked) for edge, calls in edges.items()]
@@ -63,9 +66,12 @@ def marked_route(analysis: Analysis) -> str:
 
 
 def _heaviest_chain(edges: dict[Edge, _Calls], at: int) -> set[Edge]:
-    heaviest = {edge[0]: edge for edge in sorted(edges, key=lambda edge: edges[edge].cost) if edges[edge].cost}
-    chain: set[Edge] = set()
-    while at in heaviest and heaviest[at] not in chain:
-        chain.add(heaviest[at])
-        at = heaviest[at][1]
-    return chain
+    """From a row, always along the costliest edge that does not lead back."""
+    costs: dict[int, dict[int, int]] = {}
+    for (source, target), calls in edges.items():
+        costs.setdefault(source, {})[target] = calls.cost
+    chain = {at: None}  # An ordered set.
+    while onward := {target: cost for target, cost in costs.get(at, {}).items() if cost and target not in chain}:
+        at = max(onward, key=onward.__getitem__)
+        chain[at] = None
+    return set(pairwise(chain))

@@ -37,6 +37,7 @@ class Shares:
 
     def __init__(self, analysis: Analysis, outline: Selection) -> None:
         self._outline = {line.entry: line for line in outline.lines if line.share.in_runs}
+        self._root_paths = set(analysis.root_paths)
         flat = select(analysis, Request("flat", fold=True, max_rows=None)).lines
         self._nodes = [(label_of(line, full=True, typed=False), line.share) for line in flat]
         by_type: dict[str, list[int]] = {}
@@ -57,25 +58,25 @@ class Shares:
     def stages(self, measure: Measure) -> list[Bar]:
         """Siblings come costliest first, and then what is left of their caller. A lone root needs no bar."""
         lines = self._outline
-        tops = [entry for entry, line in lines.items() if not line.depth]
-        lone = len(tops) == 1
+        bars = []
 
-        def ordered(entries: list[Entry]) -> list[tuple[Entry, bool]]:
-            by_cost = sorted(entries, key=lambda entry: (entry.kind == "rest", -measure.total_of(lines[entry].share)))
-            return [(entry, False) for entry in reversed(by_cost)]
-
-        bars, stack = [], ordered(tops)
-        while stack:
-            entry, is_remainder = stack.pop()
-            line, depth = lines[entry], lines[entry].depth - lone
-            label = label_of(line, full=False, typed=False)
-            if not is_remainder:
+        def add(entries: list[Entry], depth: int, caller: Entry | None) -> None:
+            shown = [lines[entry] for entry in entries if entry in lines]
+            for line in sorted(shown, key=lambda line: (line.entry.kind == "rest", -measure.total_of(line.share))):
+                entry, label = line.entry, label_of(line, full=False, typed=False)
                 bars.append(Bar(label, depth, entry.nodes, measure.total(line.share), entry.kind == "rest"))
-                if children := [child for child in entry.children if child in lines]:
-                    stack += [(entry, True), *ordered(children)]
-            elif measure.net_of(line.share):
-                bars.append(Bar(f"the rest of {label}", depth + 1, entry.nodes, measure.net(line.share), True))
-        return bars[lone:]
+                add(entry.children, depth + 1, entry)
+            if shown and caller and measure.net_of(share := lines[caller].share):
+                bars.append(Bar(f"the rest of {caller.label}", depth, caller.nodes, measure.net(share), True))
+
+        # A stage that was also called outside the runs is among the tops, though it is no root.
+        tops = [entry for entry, line in lines.items() if not line.depth]
+        roots = [top for top in tops if not self._root_paths.isdisjoint(top.paths)]
+        if len(roots) == 1:
+            add([*roots[0].children, *(top for top in tops if top not in roots)], 0, roots[0])
+        else:
+            add(tops, 0, None)
+        return bars
 
 
 def _ranked(measure: Measure, named: Sequence[tuple[str, Share]]) -> list[Bar]:

@@ -4,6 +4,13 @@
 const LANE = 22;
 const MIN_BAR_PIXELS = 3;
 
+// A narrow bar loses the type after its name, and then all text.
+function fitted(label, pixels) {
+  const room = (pixels - 6) / 7;
+  const text = label.length > room ? label.replace(/ \([^(]*\)$/, "") : label;
+  return room >= Math.min(text.length, 5) ? text : "";
+}
+
 function makeChart(element, { describe, onZoom = () => {} }) {
   const back = element.parentNode.querySelector(".back");
   const reset = element.parentNode.querySelector(".reset");
@@ -35,12 +42,13 @@ function makeChart(element, { describe, onZoom = () => {} }) {
           const look = `bar ${bar.look ?? ""} ${bar === cursor ? "cursor" : ""}`;
           const attributes = { class: look, role: "option", "aria-selected": selected, "aria-label": bar.row.name };
           const drawn = box(bar.lane, left, right, attributes, hue(bar.row.node));
-          if ((right - left) * pixels > 40) drawn.textContent = bar.row.label;
+          drawn.textContent = fitted(bar.row.label, (right - left) * pixels);
           if (bar === cursor) drawn.id = `${element.id}-cursor`;
           barOf.set(drawn, bar);
         } else if (right > left) {
           const run = runs.at(-1);
-          if (run && left - run.right < least) Object.assign(run, { right, busy: run.busy + right - left });
+          const joins = run && left - run.right < least && hue(run.bar.row.node) === hue(bar.row.node);
+          if (joins) Object.assign(run, { right, busy: run.busy + right - left });
           else runs.push({ bar, left, right, busy: right - left });
         }
       }

@@ -9,10 +9,11 @@ function drawShares() {
     const heading = add(list, "header");
     add(heading, "h2", {}, title);
     add(heading, "span", { class: "faint" }, `${kind} ${name}`);
+    const frame = add(list, "div", { class: "bars" });
     for (const [label, depth, nodes, [size, share, amount], isRest] of bars) {
       const hues = new Set(nodes.map((node) => data.hues[node]));
       const style = `${hue(hues.size === 1 ? nodes[0] : null)}--size:${percent(size)};--depth:${depth}`;
-      const button = add(list, "button", { type: "button", class: isRest ? "share rest" : "share", style });
+      const button = add(frame, "button", { type: "button", class: isRest ? "share rest" : "share", style });
       addName(button, label);
       add(button, "span", { class: "faint" }, amount);
       add(button, "b", {}, share);

@@ -83,7 +83,7 @@ function drawHeader() {
     const column = index - 1;
     const cell = add($("thead tr"), "th", { role: "columnheader", class: isText ? "text" : "" });
     if (index) {
-      const width = rows.reduce((most, row) => Math.max(most, row.cells[column].length), header.length + 1) + 2;
+      const width = rows.reduce((most, row) => Math.max(most, row.cells[column].length), header.length + 0.5) + 1.5;
       cell.style.setProperty("--width", `${width}ch`);
       sum += width;
     }
