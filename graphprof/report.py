@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
+from graphprof import plotting
 from graphprof.core import storage, tvm
 from graphprof.core.files import FilePath, read_file
 from graphprof.core.focus import focus
@@ -30,6 +31,9 @@ from graphprof.views.picture import make_picture
 from graphprof.views.request import ROW_OPTIONS, Request
 from graphprof.views.style import Style
 from graphprof.views.tables import available_columns, make_grid
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _DEFAULT_STYLE = Style()
 
@@ -154,6 +158,10 @@ class Report:
     ) -> Diagram:
         """The graph as a picture, with the rows that the flat view would show."""
         return Diagram(make_picture(self._results.analysis, Request("flat", None, depth, where, None, fold, max_rows)))
+
+    def plot(self, kind: str = "breakdown", **options: object) -> Figure:
+        """A matplotlib figure of how the cost divides among stages or kinds. The options are `Table.plot`'s."""
+        return plotting.plot_report(self._results, kind, options)
 
     def focus(self, name: str) -> Report:
         """The report re-rooted at one node."""

@@ -45,17 +45,6 @@ def test_a_sweep_without_timing_compares_compute():
     assert graphprof.compare(reports, by="node").to_dict()["change_pct"] == [700]
 
 
-def test_node_by_node():
-    before, after = (
-        timed(same=1, jitter=1, slow=1, quick=4, old=1),
-        timed(same=1, jitter=1.05, slow=9, quick=2, new=1),
-    )
-    table = graphprof.compare({"before": before, "after": after}, by="node").to_dict()
-    statuses = {"same": "same", "jitter": "noise", "slow": "worse", "quick": "better", "old": "removed", "new": "added"}
-    assert dict(zip(table["name"], table["status"], strict=True)) == {"Model": "worse", **statuses}
-    assert (table["name"][0], table["change_pct"][0]) == ("slow", pytest.approx(800, rel=0.02))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

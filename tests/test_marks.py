@@ -131,7 +131,7 @@ def test_compare_takes_no_bound_for_exact(bounded):
 
 def test_a_change_that_a_gap_could_turn_round_is_unsure(bounded):
     def statuses(before):
-        table = graphprof.compare({"before": before, "after": bounded}, by="node").to_dict()
+        table = graphprof.compare({"before": before, "after": bounded}, by="node", max_rows=None).to_dict()
         return dict(zip(table["name"], zip(table["status"], table["change_pct_bound"], strict=True), strict=True))
 
     assert (statuses(counted(20))["0"], statuses(counted(20))["2"]) == (("unsure", "lower"), ("better", None))

@@ -56,6 +56,7 @@ _MARKUP: dict[str, Callable[[str], str]] = {
     "tsv": lambda text: as_sheet_text(printable(text)),
 }
 _MARKDOWN = ("github", "pipe", "youtrack")
+_WIDE = 8  # Columns of figures.
 
 
 def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
@@ -65,6 +66,9 @@ def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
     indent = "&nbsp;&nbsp;" if is_markdown else "\u00a0\u00a0" if tablefmt in _MARKUP else "  "
     bold = "**{}**" if is_markdown or tablefmt == "rst" else "*{}" if tablefmt not in _MARKUP else "{} (best)"
 
+    # A browser squeezes a wide table by breaking its cells, and would part a number from its unit.
+    space = "\u00a0" if is_markdown and len(grid.headings) > _WIDE else " "
+
     rows = [*grid.rows, *grid.shown_totals]
     table = []
     for row, cells in zip(rows, format_rows(grid, rows, numbers), strict=True):
@@ -72,6 +76,7 @@ def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
         for index, (cell, value) in enumerate(zip(cells, row.values, strict=True)):
             is_text = isinstance(value, str) or index in row.marks or (value is None and tablefmt == "rst")
             cell = escape(cell) if is_text else cell
+            cell = cell if isinstance(value, str) else cell.replace(" ", space)
             line.append(bold.format(cell) if index in row.best else cell)
         table.append(line)
     # The cells are finished strings, which tabulate must not read as numbers again.

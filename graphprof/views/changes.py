@@ -35,7 +35,9 @@ def compared_metric(id: str | None, reports: Iterable[Results]) -> Metric:
 def per_run(share: Share, metric: Metric) -> float | None:
     value, recording = metric.number(share), share.analysis.recording
     runs = recording.runs if share.analysis.timed else recording.metered_runs
-    return value / runs if value is not None and runs and metric.over_runs else value
+    if value is None or not runs or not metric.over_runs:
+        return value
+    return value // runs if isinstance(value, int) and not value % runs else value / runs
 
 
 def change(before: Share, after: Share, metric: Metric) -> Change:
@@ -48,14 +50,36 @@ def change(before: Share, after: Share, metric: Metric) -> Change:
         return Change(old, new, 0.0, "unsure" if mark else "same", mark=mark)
     worse = (new > old) != (metric.better == "higher")
     verdict: Verdict = "worse" if worse else "better"
-    if metric.from_clock and per_run(before, METRICS["calls"]) == per_run(after, METRICS["calls"]):
-        bands = [band for band in (_noise(before, old), _noise(after, new)) if band is not None]
+    if metric.from_clock and (metric.over_runs or _calls(before) == _calls(after)):
+        noise = _noise_of_a_sum if metric.over_runs else _noise
+        bands = [band for band in (noise(before, old), noise(after, new)) if band is not None]
         verdict = "unsure" if not bands else "noise" if abs(new - old) <= max(bands) else verdict
     if mark not in ("", "lower" if new > old else "upper"):  # What was missed could turn the change round.
         verdict = "unsure"
     growth = percent(new - old, old)
     size = math.inf if growth is None else abs(growth)
     return Change(old, new, growth, verdict, size if worse else -size, mark)
+
+
+def time_of_a_run(before: Share, after: Share) -> Change:
+    """The median where each run has one call. Otherwise the runs' own sums are not kept, and it is their mean."""
+    return change(before, after, METRICS["p50_s" if _calls(before) == _calls(after) == 1 else "total_s"])
+
+
+def _calls(share: Share) -> float | None:
+    return per_run(share, METRICS["calls"])
+
+
+def _noise_of_a_sum(share: Share, value: float) -> float | None:
+    """The calls of a run average out, but not below the spread of whole runs. A few stalls can move a mean."""
+    of_runs, runs = _noise(share.analysis.whole, value), share.analysis.recording.runs
+    of_calls = _noise(share, value)
+    if of_runs is None or of_calls is None:
+        return of_calls
+    durations = share.durations
+    usual_ns = durations.percentile(75) or 0
+    stall_ns = max(durations.max_ns - usual_ns, durations.sum_ns - durations.samples * usual_ns)
+    return max(of_runs, of_calls / math.sqrt(max(_calls(share) or 1, 1))) + stall_ns / runs / 1e9
 
 
 def _noise(share: Share, value: float) -> float | None:

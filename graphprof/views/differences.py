@@ -1,76 +1,35 @@
-"""What changed between two recordings, node by node."""
+"""What changed between two recordings, as a review comment: the verdict, and then the rows that changed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-from graphprof.core.analysis import Analysis, Share
-from graphprof.core.marks import Mark
 from graphprof.core.metrics import METRICS, Metric
 from graphprof.core.totals import Results
-from graphprof.views import budget, captions
-from graphprof.views.changes import change, compared_metric, per_run
-from graphprof.views.columns import Cells, Choice, choose, row_of
-from graphprof.views.grid import Grid, Heading
+from graphprof.core.words import counted
+from graphprof.views import captions
+from graphprof.views.changes import Change, change, compared_metric
+from graphprof.views.columns import Cells, Choice, Chosen, choose, row_of
+from graphprof.views.footer import MARK_WORDS
+from graphprof.views.grid import Cell, Grid, Heading, Row
+from graphprof.views.pairs import Difference, Differences
 from graphprof.views.style import Style
+from graphprof.views.units import human
 
-
-class _NodeChange(NamedTuple):
-    """The fields between the name and the marks are the ids of the columns."""
-
-    name: str
-    before: float | None = None
-    after: float | None = None
-    change_pct: float | None = None
-    calls_before: float | None = None
-    calls_after: float | None = None
-    status: str | None = None
-    marks: Mapping[str, Mark] = {}
-
-    @property
-    def changed(self) -> bool:
-        return self.status not in ("same", "noise", None)
-
-    def impact(self, metric: Metric) -> float:
-        """How much of a run has changed: the time of one call counts once for each call."""
-        before, after = self.before or 0, self.after or 0
-        if metric.unit == "s" and not metric.over_runs:
-            before, after = before * (self.calls_before or 0), after * (self.calls_after or 0)
-        return abs(after - before)
-
-
-def _node_change(name: str, was: Share | None, now: Share | None, metric: Metric) -> _NodeChange:
-    calls_before, calls_after = (None if share is None else per_run(share, METRICS["calls"]) for share in (was, now))
-    marks = {id: metric.mark(share) for id, share in {"before": was, "after": now}.items() if share}
-    if was is None or now is None:
-        before, after = (None if share is None else per_run(share, metric) for share in (was, now))
-        return _NodeChange(name, before, after, None, calls_before, calls_after, "removed" if was else "added", marks)
-    found = change(was, now, metric)
-    status: str | None = found.verdict
-    if None not in (calls_before, calls_after) and calls_before != calls_after:
-        status = "more calls" if (calls_after or 0) > (calls_before or 0) else "fewer calls"
-    marks["change_pct"] = found.mark
-    return _NodeChange(name, found.before, found.after, found.percent, calls_before, calls_after, status, marks)
-
-
-def _shares_by_name(analysis: Analysis) -> dict[str, Share]:
-    return {analysis.recording.nodes[node].name: analysis.share(node) for node in dict.fromkeys(analysis.node_of)}
+_OTHER_TOTALS = {"params": "parameters", "macs": "MACs", "peak_bytes": "peak memory"}
 
 
 def nodes_grid(
     variants: Mapping[str, Results], metric_id: str | None, columns: Choice, max_rows: int | None, style: Style
 ) -> Grid:
     """`variants` holds the baseline, then the other."""
-    metric = compared_metric(metric_id, variants.values())
     (old_name, old), (new_name, new) = variants.items()
-    before, after = _shares_by_name(old.analysis), _shares_by_name(new.analysis)
-    if len(old.recording.roots) == len(new.recording.roots) == 1:  # A lone root is the whole, whatever its name.
-        old_root, new_root = (side.recording.nodes[side.recording.roots[0]].name for side in (old, new))
-        if new_root not in before:
-            before = {new_root if name == old_root else name: share for name, share in before.items()}
-    nodes = [_node_change(name, before.get(name), after.get(name), metric) for name in {**before, **after}]
-    nodes.sort(key=lambda node: (not node.changed, -node.impact(metric)))
+    by_time = metric_id is None and old.analysis.timed and new.analysis.timed
+    metric = compared_metric("total_s" if by_time else metric_id, variants.values())
+    subject = "Time per run" if by_time else metric.header + " per run" * metric.over_runs
+    differences = Differences(old.analysis, new.analysis, None if by_time else metric)
+    found = differences.everything() if max_rows is None else differences.notable()
+    shown = _trimmed(found, max_rows)
 
     listed = [
         Heading("before", old_name, metric.unit),
@@ -81,20 +40,90 @@ def nodes_grid(
         Heading("status", "Status", "text"),
     ]
     headings = {heading.id: heading for heading in listed}
-    recounted = any("calls" in (node.status or "") for node in nodes)
+    recounted = any(None not in one.calls and one.calls[0] != one.calls[1] for one in shown)
     chosen = choose(columns, headings, [id for id in headings if recounted or "calls" not in id], style)
-    rows = [
-        row_of(chosen, Cells(node.name, node._asdict().get, headings, node.marks.get))
-        for node in budget.trim_list(nodes, max_rows)
-    ]
-    notes = [f"{metric.header}{' per run' if metric.over_runs else ''} of each node, largest changes first."]
-    if metric.unit == "s":
-        notes.append("A change within the larger IQR is noise; with single calls it is unsure.")
-    caption = " ".join(notes)
+
+    verdict = _verdict(subject, differences.whole.change, metric, old_name, new_name)
+    notes = [verdict, _other_totals(old, new, metric)]
+    if len(found) > len(shown):
+        notes.append(f"{counted(len(found) - len(shown), 'smaller change')} did not fit.")
+    if by_time:
+        runs = " and ".join(dict.fromkeys(counted(results.recording.runs, "run") for results in (old, new)))
+        notes.append(f"Times are medians of {runs}, or means for what is not called once in each run.")
+    if max_rows is not None:
+        notes.append(f"Not shown: what changed little{' or within its noise' * metric.from_clock}.")
     has_peak = metric.id == "peak_bytes"
-    notes += [*([captions.PEAK] if has_peak else []), *captions.made_up(variants)]
-    if rest := nodes[len(rows) :]:
-        changed = sum(node.changed for node in rest)
-        notes.append(f"Of {len(nodes):,} nodes, {len(rest):,} are left out; {changed:,} of those changed.")
-    grid = Grid([heading for heading, _ in chosen], rows, style, footer=notes, caption=caption)
+    notes += [captions.PEAK * has_peak, *captions.made_up(variants)]
+    grid = Grid(
+        [heading for heading, _ in chosen],
+        _rows(shown, chosen, headings, metric),
+        style,
+        footer=list(filter(None, notes)),
+        caption=verdict,
+        answer=verdict,
+        answer_first=True,
+    )
     return captions.annotated(grid, variants, has_peak=has_peak)
+
+
+def _trimmed(found: Sequence[Difference], max_rows: int | None) -> Sequence[Difference]:
+    """The deepest rows go first, and of those the smallest, so that no row loses the one above it."""
+    ranked = sorted(range(len(found)), key=lambda at: (found[at].depth, -found[at].impact))
+    return found if max_rows is None else [found[at] for at in sorted(ranked[:max_rows])]
+
+
+def _rows(shown: Sequence[Difference], chosen: Chosen, headings: Mapping[str, Heading], metric: Metric) -> list[Row]:
+    rows, above = [], list[str]()
+    mixes = len({one.is_stage for one in shown if one.depth}) > 1
+    for one in shown:
+        found = one.change
+        figures = found.before, found.after, found.percent, *one.calls, one.status
+        values: dict[str, Cell] = dict(zip(headings, figures, strict=True))
+        marks = {id: metric.mark(share) for id, share in zip(("before", "after"), one.shares, strict=True) if share}
+        row = row_of(chosen, Cells(one.name, values.get, headings, {**marks, "change_pct": found.mark}.get))
+        label = one.name.removeprefix(f"{above[one.depth - 1]}.") if one.depth else one.name
+        label += f" (x{len(one.pairs)})" * (len(one.pairs) > 1)
+        above[one.depth :] = [one.name]
+        rows.append(row._replace(label=label, depth=one.depth, stage=mixes and one.is_stage))
+    return rows
+
+
+def _verdict(subject: str, found: Change, metric: Metric, old_name: str, new_name: str) -> str:
+    if found.before is None or found.after is None:
+        return f"{subject}: not measured in {old_name if found.before is None else new_name}."
+    old, new = human(found.before, metric.unit), human(found.after, metric.unit)
+    sides = f"{old} in {old_name} to {new} in {new_name}"
+    if found.verdict == "same":
+        return f"{subject}: no change, at {old} in both {old_name} and {new_name}."
+    if found.verdict == "noise":
+        return f"{subject}: no change beyond noise, from {sides}."
+    if found.verdict == "unsure":
+        doubt = (
+            "what was not measured could turn that round" if found.mark else "single runs cannot tell that from noise"
+        )
+        return f"{subject}: from {sides}, but {doubt}."
+    return f"{subject}: {_movement(found)}, from {sides}."
+
+
+def _movement(found: Change) -> str:
+    """As "down 58%", or "up 3.2x" from twice as much."""
+    rose = (found.after or 0) > (found.before or 0)
+    if found.percent is None:
+        return "up" if rose else "down"
+    size = abs(found.percent)
+    amount = f"{size / 100 + 1:.1f}x" if size >= 100 and rose else f"{size:.1f}%" if size >= 0.05 else "under 0.1%"
+    bound = "" if not found.mark else MARK_WORDS["lower"]  # Any other mark makes a change unsure.
+    return f"{'up' if rose else 'down'} {bound}{amount}"
+
+
+def _other_totals(old: Results, new: Results, compared: Metric) -> str:
+    parts, same = [], []
+    for metric in (METRICS[id] for id in _OTHER_TOTALS if id != compared.id):
+        found = change(old.analysis.whole, new.analysis.whole, metric)
+        if found.verdict == "same":
+            same.append(_OTHER_TOTALS[metric.id])
+        elif found.verdict in ("better", "worse"):
+            value = MARK_WORDS[metric.mark(new.analysis.whole)] + human(found.after, metric.unit)
+            parts.append(f"{metric.header} {_movement(found)}, to {value}")
+    parts += [f"Unchanged: {', '.join(same)}"] if same else []
+    return " ".join(f"{part}." for part in parts)

@@ -13,13 +13,13 @@ _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,17})", re.DOTALL)
 _INNER = re.compile(r"(?<![0-9])(?<!\.\.)(?:0|[1-9][0-9]{0,17})(?=\.[^.])")
 _STRUCTURE = attrgetter("label", "structure")
 _LONGEST_PATTERN = 6
-_FEW_STAGES = 16
+FEW_STAGES = 16
 _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.05, 4
 
 
 def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry], *, room: int = 0) -> None:
-    """`entries` is all of `tops`, parents first. As many stages or alternating layers as `room` stay apart."""
-    keeps_stages = sum(entry.is_stage for entry in entries) <= room
+    """`entries` is all of `tops`, parents first. With `room`, a few stages, and so many alternating layers, stay apart."""
+    keeps_stages = sum(entry.is_stage for entry in entries) <= min(room, FEW_STAGES)
     nodes = analysis.recording.nodes
     structures: dict[object, int] = {}
     for entry in reversed(entries):
@@ -29,7 +29,7 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry], *, room: i
     for entry in pending:
         if len(entry.children) > 1 and not (keeps_stages and all(child.is_stage for child in entry.children)):
             is_top = entry in roots
-            if is_top and len(entry.children) <= _FEW_STAGES:  # These fold only if they are also of one size.
+            if is_top and len(entry.children) <= FEW_STAGES:  # These fold only if they are also of one size.
                 for child in entry.children:
                     size = analysis.weights.params_below[child.nodes[0]]
                     child.structure = structures.setdefault((child.structure, size), len(structures))

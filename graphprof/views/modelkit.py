@@ -79,7 +79,8 @@ def _arranged(analysis: Analysis, lines: Sequence[Line]) -> list[Line]:
     def by_cost(siblings: Sequence[Entry]) -> list[Entry]:
         def place(entry: Entry) -> tuple[bool, bool, int]:
             share = shares[entry]
-            return not share.in_runs, entry.kind == "rest", -(share.total_ns if analysis.timed else share.flops)
+            cost = (share.run_ns or share.total_ns) if analysis.timed else share.flops
+            return not share.in_runs, entry.kind == "rest", -cost
 
         return sorted(siblings, key=place)
 
@@ -98,6 +99,8 @@ def _arranged(analysis: Analysis, lines: Sequence[Line]) -> list[Line]:
 
 def _grid(analysis: Analysis, lines: Sequence[Line], style: Style) -> Grid:
     columns = _TIMED + (_METERED if analysis.metered else [])
+    if style.units == "human" and analysis.timed:  # With FLOPs too it is wider than a comment on GitHub.
+        columns = [column for column in columns if column.metric.id != "flops"]
     headers = [column.header if style.units == "raw" else column.header.removesuffix(" (B)") for column in columns]
     headings = [Heading(c.header, header, c.metric.unit) for c, header in zip(columns, headers, strict=True)]
     stages = nodes.stages_among_layers(lines)
@@ -107,6 +110,7 @@ def _grid(analysis: Analysis, lines: Sequence[Line], style: Style) -> Grid:
 def _row(line: Line, columns: list[_Column], is_stage: bool) -> Row:
     values = [column.read(line) for column in columns]
     marks = {at: column.metric.mark(line.share) for at, column in enumerate(columns) if values[at] is not None}
-    label = nodes.label_of(line, full=not line.depth, typed=bool(line.depth))
+    is_numbered = line.entry.label.rpartition(".")[2].isdigit() and line.entry.repeats == 1  # Its name says nothing.
+    label = nodes.label_of(line, full=not line.depth, typed=bool(line.depth) and is_numbered)
     known = {at: mark for at, mark in marks.items() if mark}
     return Row(line.entry.name, label, values, line.depth, marks=known, stage=is_stage)
