@@ -33,6 +33,7 @@ def items_of_a_call(clock, layer, *inputs, shapes=False):
         (nn.Conv2d(3, 8, 1), torch.ones(2, 3, 4, 4), 2),
         (nn.Conv2d(3, 8, 1), torch.ones(3, 4, 4), None),
         (nn.LSTM(4, 4, batch_first=True), torch.ones(7, 2, 4), 7),
+        (nn.LSTM(4, 4), torch.ones(7, 2, 4), 2),
         (sorted, ["a", "b", "c"], 3),
         (len, "one question", 1),
         (len, {"a": 1}, None),

@@ -18,7 +18,7 @@ _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.05, 4
 
 
 def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry], *, room: int = 0) -> None:
-    """`entries` is all of `tops`, parents first. With `room`, a few stages, and so many alternating layers, stay apart."""
+    """`entries` is all of `tops`, parents first. Given `room`, a few stages and alternating layers stay apart."""
     keeps_stages = sum(entry.is_stage for entry in entries) <= min(room, FEW_STAGES)
     nodes = analysis.recording.nodes
     structures: dict[object, int] = {}
