@@ -168,3 +168,16 @@ def test_an_answer_that_was_cached_beforehand_is_a_gap(door):
     assert "vectors has an entry" in totals.gaps[0].text
     totals = door(service, "Another question").totals
     assert (totals.macs, totals.gaps) == (16, ())
+
+
+def test_a_vocabulary_that_has_the_input_is_no_cache():
+    text = pytest.importorskip("sklearn.feature_extraction.text")
+
+    class Router:
+        def __init__(self):
+            self.words, self.fallback = text.CountVectorizer().fit(["paris"]), nn.Linear(4, 4)
+
+        def predict(self, query):
+            return self.words.transform([query])
+
+    assert "cached_answer" not in [gap.kind for gap in graphprof.summary(Router(), "paris").totals.gaps]

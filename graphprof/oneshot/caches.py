@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphprof.discovery.adapters import package_of
 from graphprof.discovery.captured import captured
 from graphprof.discovery.kinds import Kinds
 from graphprof.oneshot.inputs import Arguments
@@ -26,6 +27,8 @@ from graphprof.tracing.objects import SCALARS, state_of
 
 _WORD, _NAME, _DIGEST = re.compile(r"\w+"), re.compile(r"[\w./-]+"), re.compile("[0-9a-f]{32}")
 _SETTINGS = (torch.Size, torch.dtype, torch.device, type, bool, type(None))
+# Their dicts of words are vocabularies.
+_LIBRARIES = ("torch", "transformers", "sentence_transformers", "sklearn")
 _MEMOIZED: type = type(functools.cache(abs))
 _MOST_PARTS, _MOST_SEARCHED = 200, 2_000
 _MOST_KEYS, _NEWEST = 100, 4  # That many keys tell what a dict is for.
@@ -131,6 +134,8 @@ def _dicts(models: Sequence[object]) -> Iterator[tuple[str, dict[Any, Any]]]:
     for name, thing in islice(reached, _MOST_SEARCHED):
         cls = type(thing)
         inside: Iterable[tuple[str, object]] = ()
+        if package_of(cls) in _LIBRARIES:
+            continue
         if issubclass(cls, dict):
             if cls is not Counter:
                 yield name, thing
@@ -140,7 +145,7 @@ def _dicts(models: Sequence[object]) -> Iterator[tuple[str, dict[Any, Any]]]:
         elif cls is FunctionType:
             inside = captured(thing).items()
         elif not name or ((kinds[cls].may_be_model or kinds[cls].is_record) and not kinds[cls].is_module):
-            classes = [vars(base) for base in cls.__mro__[:-1] if base is not nn.Module]
+            classes = [vars(base) for base in cls.__mro__[:-1] if package_of(base) not in _LIBRARIES]
             inside = [item for members in (state_of(thing), *classes) for item in list(members.items())]
         for label, member in inside:
             if type(member) not in SCALARS and id(member) not in seen:
