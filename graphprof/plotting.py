@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from graphprof.core.errors import check_choice, import_extra
 from graphprof.core.totals import Results
+from graphprof.render.sizes import COLUMN_IN, check_inches
 from graphprof.views import charts, stacks
 from graphprof.views.grid import GROUP, METRIC_HEADINGS, Grid, Heading
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-COLUMN_IN = 3.25  # A column of most two-column papers.
 Runs = Mapping[str, Sequence[Results]]  # Each row's independent runs, by its name.
 _OPTIONS = {
     "curves": ("x", "y", "by", "log"),
@@ -74,9 +74,7 @@ def _check(kind: str, options: Mapping[str, Any]) -> None:
     for option, value in options.items():
         check_choice(f"option for plot({kind!r}):", option, [*_OPTIONS[kind], *_COMMON])
         if option in ("width", "height") and value is not None:
-            least = 2 if option == "width" else 0.8
-            if not isinstance(value, int | float) or not least <= value <= 50:
-                raise ValueError(f"{option} must be a number of inches from {least} to 50, not {value!r}")
+            check_inches(option, value, 2 if option == "width" else 1)
         if option in ("notes", "share") and not isinstance(value, bool):
             raise ValueError(f"{option} must be True or False, not {value!r}")
         if option == "log" and value not in list(_LOGS):

@@ -109,6 +109,9 @@ class Diagram:
         """The graph as "mermaid", "dot" or "svg". The last needs Graphviz."""
         return formats.named(format, ["diagram"], "diagram format").render(self._picture)
 
-    def save(self, path: FilePath) -> None:
-        """Write .mmd or .dot or, through Graphviz, .svg, .pdf or .png."""
-        formats.for_file(path, ["diagram"]).save(self._picture, path)
+    def save(self, path: FilePath, **options: object) -> None:
+        """Write .mmd or .dot or, through Graphviz, .svg, .pdf or .png.
+
+        A PDF is for print: it has as many boxes as fit in `width` inches (3.25), or all of them with `width=None`.
+        """
+        formats.for_file(path, ["diagram"]).save(self._picture, path, **options)

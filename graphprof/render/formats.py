@@ -82,7 +82,7 @@ FORMATS = [
     Format("mermaid", "diagram", diagrams.mermaid, (".mmd",)),
     Format("dot", "diagram", diagrams.dot, (".dot",)),
     Format("svg", "diagram", partial(diagrams.image, form="svg"), (".svg",)),
-    Format("pdf", "diagram", partial(diagrams.image, form="pdf"), (".pdf",), file_only=True),
+    Format("pdf", "diagram", diagrams.pdf, (".pdf",), ("width",), file_only=True),
     Format("png", "diagram", partial(diagrams.image, form="png"), (".png",), file_only=True),
 ]
 FORMATS += [_tabulate(name) for name in tabulate_formats if all(form.name != name for form in FORMATS)]
