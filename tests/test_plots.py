@@ -1,7 +1,9 @@
 import io
 import itertools
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -80,7 +82,7 @@ def test_a_lower_bound_is_hollow_and_has_no_claim_to_the_front():
     reports = {"part": with_gap(taking(1)), "whole": taking(2), "unscored": taking(3)}
     table = graphprof.compare(reports, extra={"Error": {"part": 1, "whole": 2}}, lower_is_better=["Error"])
     figure = table.plot(x="p50_s", y="Error")
-    assert lines(figure)["Pareto front"] == [[2000, 2]] or lines(figure)["Pareto front"] == [[2, 2]]
+    assert lines(figure)["Pareto front"] == [[2000, 2]]
     for words in ("hollow point is a lower bound of Latency", "Not fully measured: part", "not shown: unscored"):
         assert words in texts(figure)
     assert "hollow" in texts(table.plot(y="p50_s")) and "\u22651" in texts(table.plot("breakdown"))
@@ -121,7 +123,7 @@ def test_kinds_agree_with_the_table():
     assert "made up" not in texts(report.plot(notes=False))
 
 
-def test_pdfs_are_a_column_wide_with_embedded_type_whatever_the_user_s_settings(swept, compared, program, tmp_path):
+def test_pdfs_are_a_column_wide_with_embedded_type_whatever_the_user_s_settings(swept, compared, tmp_path):
     with matplotlib.rc_context({"text.usetex": True, "pdf.fonttype": 3, "font.size": 30, "savefig.bbox": "tight"}):
         before = dict(dict.items(matplotlib.rcParams))
         for figure in (swept.plot(y="p50_s"), compared.plot(x="p50_s", y="Accuracy"), compared.plot("breakdown")):
@@ -182,3 +184,10 @@ def test_a_missing_matplotlib_names_the_extra(compared, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="'plots' extra"):
         compared.plot(y="p50_s")
+
+
+def test_the_code_in_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[1] / "docs" / "figures.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert len(list(tmp_path.glob("*.pdf"))) == 5

@@ -107,7 +107,7 @@ def _for_print(picture: Picture, letters: int, direction: str, wrap: int) -> str
     settings = [
         f"graph [rankdir={direction}, nodesep=0.07, ranksep=0.1, pad={_PAD_IN}, margin=0, {font}, fontsize=7,",
         f'  fontcolor="#444444", labeljust=l, label={label}];',
-        f'node [{font}, fontsize=7.5, margin="0.05,0.025", width=0, height=0, penwidth=0.5];',
+        f'node [{font}, fontsize=7.5, style=filled, margin="0.04,0.025", width=0, height=0, penwidth=0.5];',
         f"edge [arrowsize=0.4, penwidth=0.6, {font}, fontsize=7];",
     ]
     labels = []

@@ -14,7 +14,7 @@ from graphprof.views.nodes import Line, label_of, select
 from graphprof.views.request import Request
 from graphprof.views.units import PLAIN_SIGNS, human
 
-_COLD, _HOT = (255, 247, 236), (239, 101, 72)
+_COLD, _HOT = (255, 247, 236), (244, 140, 105)  # Light enough to read black on in grey.
 
 
 class Box(NamedTuple):
@@ -68,6 +68,9 @@ def _box(line: Line, net_pct: float, heat: float) -> Box:
         figures = ["net -"]
     else:
         figures = [f"net {PLAIN_SIGNS[pct.percent_mark(net.mark(share), share.analysis.whole)]}{human(net_pct, '%')}%"]
+    total = METRICS["total_pct" if share.analysis.timed else "flops_pct"]
+    if entry.children and (total_pct := total.number(share)) is not None and total_pct != 100:
+        figures.insert(0, f"total {PLAIN_SIGNS[total.mark(share)]}{human(total_pct, '%')}%")
     if macs := METRICS["macs"].number(share):
         sign = PLAIN_SIGNS[METRICS["macs"].mark(share)]
         figures.append(sign + human(macs, "amount") + ("MACs" if macs >= 999.5 else " MACs"))
