@@ -17,7 +17,7 @@ from graphprof.comparing import compare
 from graphprof.core.errors import check_count
 from graphprof.core.metrics import METRICS
 from graphprof.render.cells import printable
-from graphprof.report import Report
+from graphprof.report import Report, chosen_style
 from graphprof.table import Table
 from graphprof.views import sweeps
 from graphprof.views.columns import Choice, Column
@@ -49,11 +49,13 @@ class Sweep(Table):
         """The same measurements with other columns. The options are `compare`'s, such as `baseline` and `extra`."""
         if "by" in options:
             raise ValueError("a sweep has a row for each point: to compare nodes, give two of its reports to compare")
+        if columns is None:
+            columns = chosen_style(options.get("style"), None).columns
         return Sweep(self._settings, self.reports, {"columns": columns, **options})
 
     def plot(self, kind: str | None = None, **options: object) -> Figure:
         """As `Table.plot`, with any metric, shown or not. By default the other parameters tell the curves apart."""
-        grid = self._compared([*_listed(self._options.get("columns")), *(f"+{id}" for id in METRICS)])
+        grid = self._compared([*_listed(self._options.get("columns")), *(f"+{id}" for id in (*METRICS, "speedup"))])
         return plotting.plot_table(grid, list(self._settings[0].values), self._runs, kind, options)
 
     def _grid_for(self, format: str) -> Grid:
@@ -63,7 +65,7 @@ class Sweep(Table):
         # The parameters go in as hidden columns, so that a `Column` can read `row.batch`.
         readable = [name for name in self._settings[0].values if name not in (*METRICS, "group", "speedup")]
         extra = {name: {point.name: point.values[name] for point in self._settings} for name in readable}
-        options = {**self._options, "columns": [*_listed(columns), *(f"-{name}" for name in readable)]}
+        options = {**self._options, "columns": [*_listed(columns), *(f"-{name}" for name in readable)] or None}
         options["extra"] = {**extra, **(options.get("extra") or {})}
         table = compare({name: rounds or {} for name, rounds in self.reports.items()}, **options)
         return sweeps.with_parameters(table._grid, self._settings)

@@ -21,7 +21,7 @@ def test_a_pdf_fits_a_column_by_having_fewer_boxes(program, clock, tmp_path):
         )
     diagram = record(model, clock).diagram(fold=False)
     width, words = printed(program, diagram, tmp_path / "column.pdf")
-    assert width <= 3.26 and "inner7" in words and "drawn." in words
+    assert width <= 3.26 and "inner7" in words and "drawn" in words
     full_width, all_words = printed(program, diagram, tmp_path / "whole.pdf", width=None)
     assert full_width > 7 and all_words.count("net") == 33 > words.count("net")
     with pytest.raises(ValueError, match="number of inches"):

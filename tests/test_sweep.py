@@ -76,6 +76,10 @@ def test_a_point_that_runs_out_of_memory_says_so_and_frees_what_it_held(fail):
     assert all("out of memory" in table.render(form) for form in ("text", "github", "latex_booktabs", "csv"))
 
 
+def test_a_lone_parameter_that_is_named_as_a_metric_keeps_the_default_columns():
+    assert sweep(lambda device: taking(2), device=["cpu"]).to_dict()["p50_s"] == [2]
+
+
 def test_other_errors_pass():
     with pytest.raises(ZeroDivisionError):
         sweep(lambda size: 1 / size, size=[0])
@@ -83,7 +87,7 @@ def test_other_errors_pass():
 
 def test_columns_read_the_parameters_and_can_be_chosen_again():
     rate = graphprof.Column("Tokens/s", lambda row: row.length / row.p50_s)
-    table = sweep(lambda length: taking(2), length=[4, 8], columns=[rate])
+    table = sweep(lambda length: taking(2), length=[4, 8], columns=["name", rate])
     assert table.to_dict() == {"name": ["length=4", "length=8"], "length": [4, 8], "Tokens/s": [2, 4]}
     again = table.table(["p95_s"], extra={"Score": {"length=4": 0.5}}).to_dict()
     assert again["p95_s"] == [2, 2] and again["Score"] == [0.5, None]
