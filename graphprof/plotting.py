@@ -47,6 +47,8 @@ def plot_table(
         raise ValueError("a Pareto plot takes one x and one y, each a column with a best end, such as macs or Accuracy")
     is_pareto = is_tradeoff and kind != "curves"
     by = _series(grid, parameters, x, options.get("by"), is_pareto)
+    if is_pareto:
+        grid = charts.labelled_by(grid, [h for h in _varied(grid, parameters) if h not in by])
     drawn = [charts.make_chart(grid, x, y, by) for y in ys]
     look = _LOGS[options.get("log")], *_size(options)
 
@@ -104,13 +106,17 @@ def _with_direction(heading: Heading) -> Heading:
     return heading._replace(better=heading.better or METRIC_HEADINGS.get(heading.id, heading).better)
 
 
+def _varied(grid: Grid, parameters: Sequence[str]) -> list[Heading]:
+    columns = [(at, heading) for at, heading in enumerate(grid.headings) if heading.id in parameters]
+    return [heading for at, heading in columns if len({row.values[at] for row in grid.rows}) > 1]
+
+
 def _series(grid: Grid, parameters: Sequence[str], x: Heading, by: object, is_pareto: bool) -> list[Heading]:
     """The columns that tell series apart: by default the groups, or a sweep's other parameters."""
     if by is not None:
         return [charts.heading_of(grid, column) for column in _listed(by)]
-    headings = [charts.heading_of(grid, id) for id in parameters if id != x.id]
-    varied = [h for h in headings if len({row.values[grid.headings.index(h)] for row in grid.rows}) > 1]
-    if is_pareto or (varied and x.id not in parameters):  # The points of one series are the last numbers' values.
+    varied = [heading for heading in _varied(grid, parameters) if heading is not x]
+    if is_pareto or x.id not in parameters:  # One parameter, of numbers if possible, varies along each series.
         along = max(reversed(varied), key=lambda heading: not heading.is_text, default=None)
         varied = [heading for heading in varied if heading is not along]
     return varied or [heading for heading in grid.headings if heading.id == GROUP.id and heading is not x]

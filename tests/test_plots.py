@@ -78,6 +78,12 @@ def test_the_front_holds_the_points_that_none_beats(compared):
     assert "Pareto front" not in lines(compared.plot("curves", x="p50_s", y="Accuracy"))
 
 
+def test_a_sweep_s_points_are_labelled_by_what_the_legend_does_not_say(swept):
+    figure = swept.plot(x="p50_s", y="throughput")
+    assert {text.get_text() for text in figure.axes[0].texts} - {""} == {"1", "2", "8"}
+    assert "Labels: Batch." in texts(figure) and "Out of memory: model=large batch=8." in texts(figure)
+
+
 def test_a_lower_bound_is_hollow_and_has_no_claim_to_the_front():
     reports = {"part": with_gap(taking(1)), "whole": taking(2), "unscored": taking(3)}
     table = graphprof.compare(reports, extra={"Error": {"part": 1, "whole": 2}}, lower_is_better=["Error"])

@@ -71,13 +71,29 @@ def make_chart(grid: Grid, x: Heading, y: Heading, by: Sequence[Heading]) -> Cha
     series: dict[str, list[Point]] = {}
     for row in grid.rows:
         name = ", ".join(_part_of_name(heading, _reading(grid, row, heading).value) for heading in by)
-        failed = STATUS in grid.headings and _reading(grid, row, STATUS).value == OUT_OF_MEMORY
-        point = Point(row.label, _reading(grid, row, x), _reading(grid, row, y), failed, row.quoted)
+        point = Point(row.label, _reading(grid, row, x), _reading(grid, row, y), _ran_out(grid, row), row.quoted)
         series.setdefault(name, []).append(point)
     chart = Chart(x, y, series, [], [])
     if not any(point.is_known for point in chart.points):
         raise ValueError(f"no row has both {x.id!r} and {y.id!r}, so there is nothing to plot")
     return chart._replace(notes=_notes(grid, chart), spreads=_spreads(grid, chart))
+
+
+def _ran_out(grid: Grid, row: Row) -> bool:
+    return STATUS in grid.headings and _reading(grid, row, STATUS).value == OUT_OF_MEMORY
+
+
+def labelled_by(grid: Grid, parameters: Sequence[Heading]) -> Grid:
+    """With short labels for a sweep's points, which leave out what the legend says."""
+    if not parameters:
+        return grid
+    columns = [grid.headings.index(heading) for heading in parameters]
+    rows = [
+        row if _ran_out(grid, row) else row._replace(label=", ".join(str(row.values[at]) for at in columns))
+        for row in grid.rows
+    ]
+    labels = f"Labels: {', '.join(heading.header for heading in parameters)}."
+    return grid._replace(rows=rows, caveats=[labels, *grid.caveats])
 
 
 def _part_of_name(heading: Heading, value: Cell) -> str:

@@ -20,7 +20,7 @@ class Setting(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ", ".join(f"{parameter}={value}" for parameter, value in self.values.items())
+        return " ".join(f"{parameter}={value}" for parameter, value in self.values.items())
 
 
 def with_parameters(grid: Grid, settings: Sequence[Setting]) -> Grid:

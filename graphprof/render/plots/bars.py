@@ -18,7 +18,7 @@ from graphprof.views.units import SIGNS, decimals_for, human
 _LOOKS = [
     ("#14365c", "", "white"),
     ("#f0a640", "", canvas.INK),
-    ("#1f7a68", "", "white"),
+    ("#2b8c77", "", "white"),
     ("#b5d9f0", "//////", canvas.INK),
     ("#9c2f45", "\\\\\\\\\\\\", "white"),
     ("#c3b2de", "......", canvas.INK),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -72,7 +71,7 @@ def draw(chart: Chart, log: str | None, width: float, height: float | None, note
         taken.append(_around(axes, (x, y - up), (x, y + up), 0.5))
     others = [point for point in known if point not in front] if len(known) <= _MOST_LABELS else []
     for point in [*front[:_MOST_LABELS], *others]:
-        taken.append(_add_label(axes, point.label, places[point], point in front, taken))
+        _add_label(axes, point.label, places[point], point in front, taken)
     return figure
 
 
@@ -83,8 +82,8 @@ def _around(axes: Axes, start: Place, end: Place, margin_pt: float) -> Bbox:
     )
 
 
-def _add_label(axes: Axes, text: str, place: Place, bold: bool, taken: Sequence[Bbox]) -> Bbox:
-    """Put it in the nearest free spot, with a line to its point if that is far. Gives the room that it takes."""
+def _add_label(axes: Axes, text: str, place: Place, bold: bool, taken: list[Bbox]) -> None:
+    """Put it in the nearest free spot, with a line to its point if that is far. Only a bold one may cover others."""
     look: dict[str, Any] = {
         "fontsize": canvas.SMALL_PT + 0.5,
         "fontweight": "bold" if bold else "normal",
@@ -103,7 +102,11 @@ def _add_label(axes: Axes, text: str, place: Place, bold: bool, taken: Sequence[
             covered = sum(_overlap(box.padded(0.5 * pixels), other) for other in taken)
             outside = box.width * box.height - _overlap(box, axes.bbox)
             spots.append((round(covered + 4 * outside), distance, shift, box))
-    _, distance, shift, box = min(spots, key=lambda spot: spot[:2])
+    covered, distance, shift, box = min(spots, key=lambda spot: spot[:2])
+    if covered > 0.1 * box.width * box.height and not bold:
+        label.remove()
+        return
+    taken.append(box)
     label.set_position((shift[0] / pixels, shift[1] / pixels))
     if distance > _DISTANCES_PT[0]:
         x, y = axes.transData.transform(place)
@@ -117,7 +120,6 @@ def _add_label(axes: Axes, text: str, place: Place, bold: bool, taken: Sequence[
             "shrinkB": 2.5,
         }
         axes.annotate("", place, end, textcoords="offset points", arrowprops=line).set_in_layout(False)
-    return box
 
 
 def _overlap(one: Bbox, other: Bbox) -> float:
