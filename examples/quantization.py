@@ -35,7 +35,9 @@ with torch.no_grad():
 agreement = {name: 100 * (own == labels["fp32"]).float().mean() for name, own in labels.items()}
 
 reports = {name: graphprof.profile(model, kwargs=batch) for name, model in models.items()}
-table = graphprof.compare(reports, columns=["-throughput"], extra={"Same label (%)": agreement})
+table = graphprof.compare(
+    reports, columns=["params", "param_bytes", "macs", "p50_s", "iqr_s", "speedup"], extra={"Same label (%)": agreement}
+)
 table.show()
 
 table.save(folder / "quantization.tex", label="tab:quantization")

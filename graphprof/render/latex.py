@@ -129,8 +129,8 @@ def _layout(columns: Sequence[Column], fitted: Fit, siunitx: bool, stretched: bo
             after = rf"@{{{tight}\hspace{{.25em}}}}"
         else:
             after = rf"@{{{fill}\hspace{{{GAP_PT}pt}}}}" * (column.is_spread and at + 1 < len(columns))
-        is_aligned = siunitx and column.numeric and not column.is_spread
-        specs += [siunitx_spec(column) if is_aligned else "r" if column.numeric else "l", after]
+        is_left = column.is_spread or not column.numeric
+        specs += ["l" if is_left else siunitx_spec(column) if siunitx else "r", after]
     return f"{{{''.join(specs)}@{{}}}}"
 
 
@@ -165,8 +165,7 @@ def _note(grid: Grid, columns: Sequence[Column], own: str | None) -> str:
     """The user's own takes the place of the conditions. What the figures mean, and what was missed, always stays."""
     meanings = [c.heading.note or (_SPREADS.get(c.heading.id, "") if c.is_spread else "") for c in columns]
     if any(c.is_spread and not meaning for c, meaning in zip(columns, meanings, strict=True)):
-        is_said = any("\xb1" in meaning for meaning in meanings)
-        meanings.append("" if is_said else "\xb1 gives the sd.")
+        meanings.append("Every \xb1 is an sd.")
     meanings += ["The best is in bold."] * any(row.best for row in grid.rows)
     parts = [escape(meaning) for meaning in dict.fromkeys(meanings)]
     if own is None:

@@ -31,23 +31,25 @@ class _Scale(NamedTuple):
     decimals: int = 0
 
 
-def _customary(heading: Heading, largest: float) -> str | None:
+def _customary(heading: Heading, smallest: float, largest: float) -> str | None:
     """Papers give compute in G, and parameters in M or B. A model too small for that gets what suits it."""
     if heading.unit == "amount" and heading.id.endswith("params") and largest >= 1e5:
         return "B" if largest >= 3e9 else "M"
     is_compute = heading.unit == "amount" and heading.id.endswith(("macs", "flops"))
-    return "G" if is_compute and 1e8 <= largest < 1e14 else None
+    is_large = largest >= 1e9 or (largest >= 1e8 and smallest >= 1e7)
+    return "G" if is_compute and is_large and largest < 1e14 else None
 
 
 def _scale(sizes: list[float], heading: Heading, digits: int) -> _Scale:
     """The largest value gets `digits`, and the smallest one more decimal if it needs it."""
     unit, largest, smallest = heading.unit, max(sizes), min(filter(None, sizes), default=0)
     factor, name = 1.0, "\xd7" * (unit == "x")
-    if pinned := heading.scale or _customary(heading, largest):
+    if pinned := heading.scale or _customary(heading, smallest, largest):
         factor, name = units.factors(unit)[pinned], pinned
     elif unit in units.SCALES and heading.scale is None:
-        # 1,960 ms and 107 ms read better than 1.96 s and 0.11 s.
-        factor, name = units.scale_for(largest / 10 if smallest < largest / 10 else largest, unit)
+        factor, name = units.scale_for(largest, unit)
+        if smallest < factor / 10:  # 1,960 ms and 17 ms read better than 1.96 s and 0.02 s.
+            factor, name = units.scale_for(largest / 10, unit)
     decimals = units.decimals_for(largest / factor, digits)
     is_short = units.decimals_for(smallest / factor, digits - bool(decimals)) > decimals
     decimals += is_short and decimals < 2 and (largest < 1000 * factor or smallest < 10 * factor)
@@ -109,14 +111,11 @@ def is_figure(column: Column, row: int) -> bool:
     return column.numeric and column.cells[row][-1:].isdigit()
 
 
-def _typeset(column: Column, row: int, best: bool, siunitx: bool) -> str:
+def _cell(column: Column, row: int, best: bool, siunitx: bool) -> str:
     text, sign = column.cells[row], SIGNS[column.marks[row]]
-    siunitx = siunitx and column.numeric and not column.is_spread
     if not is_figure(column, row):
-        text = "" if column.is_spread else "--" if text == units.MISSING else sign + escape(text)
+        text = "--" if text == units.MISSING else sign + escape(text)
         return f"{{{text}}}" if siunitx else text
-    if column.is_spread:
-        return f"({figure(column, row)})" if column.heading.id == "iqr_s" else rf"$\pm$\,{figure(column, row)}"
     if siunitx and text[0] == "<":
         return f"{{{figure(column, row)}}}"
     if siunitx:
@@ -124,14 +123,23 @@ def _typeset(column: Column, row: int, best: bool, siunitx: bool) -> str:
     return rf"\textbf{{{figure(column, row)}}}" if best else figure(column, row)
 
 
+def _spreads(column: Column) -> list[str]:
+    """They are flush left, and padded so that their signs and their points both line up."""
+    plain = [text for text in column.cells if text[:1].isdigit()]
+    blank = re.sub(r"\d", "0", max(plain, key=len, default=""))
+    cells = []
+    for row, text in enumerate(column.cells):
+        missing = blank[: max(len(blank) - len(text), 0)]
+        pad, number = rf"\hphantom{{{missing}}}" * bool(missing), figure(column, row)
+        cell = f"{pad}({number})" if column.heading.id == "iqr_s" else rf"$\pm$\hspace{{.25em}}{pad}{number}"
+        cells.append(cell if is_figure(column, row) else "")
+    return cells
+
+
 def typeset(column: Column, siunitx: bool, best: Sequence[bool]) -> list[str]:
-    """All of a column's cells. Blank digits go after a plus-minus sign, so that signs and points both line up."""
-    cells = [_typeset(column, row, is_best, siunitx) for row, is_best in enumerate(best)]
-    if not column.is_spread:
-        return cells
-    widest = max((len(column.cells[row]) for row in range(len(cells)) if is_figure(column, row)), default=0)
-    blanks = [rf"\hphantom{{{'0' * (widest - len(text))}}}" * (len(text) < widest) for text in column.cells]
-    return [cell.replace(r"\,", r"\," + blank, 1) for cell, blank in zip(cells, blanks, strict=True)]
+    if column.is_spread:
+        return _spreads(column)
+    return [_cell(column, row, is_best, siunitx and column.numeric) for row, is_best in enumerate(best)]
 
 
 def siunitx_spec(column: Column) -> str:

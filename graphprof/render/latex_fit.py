@@ -23,7 +23,7 @@ _TYPE = re.compile(r" \(\w+( x\d+)?\)")
 # Of the columns that nobody asked for, these give way, the least needed first.
 _SPARE = (
     *("throughput", "items_per_s_ratio", "output_shape", "input_shape", "device", "param_bytes", "macs_ratio"),
-    *("peak_bytes", "speedup", "total_s", "p95_s", "calls", "net_pct", "flops_pct", "params_pct", "p50_s"),
+    *("peak_bytes", "speedup", "total_s", "p95_s", "calls", "params_pct", "flops_pct", "net_pct", "p50_s", "params"),
 )
 
 
@@ -43,7 +43,7 @@ def header_lines(column: Column) -> list[str]:
     header, unit = column.heading.header, column.unit
     if not unit and not isinstance(header, Latex) and (percent := re.fullmatch(r"(.+) (?:%|\(%\))", header)):
         header, unit = percent[1], "%"
-    width = max(round(_cells_span(column)), 11)
+    width = max(round(_cells_span(column)), 12)
     lines: list[str] = (
         [header] if isinstance(header, Latex) else textwrap.wrap(header, width, break_long_words=False) or [""]
     )

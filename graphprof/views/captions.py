@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphprof.core.totals import Results
@@ -13,7 +14,7 @@ from graphprof.views.units import SIGNS
 MADE_UP = "The input is made up."
 PEAK = "Peak memory leaves weights out."
 _MEANINGS = {"lower": "a lower bound", "upper": "an upper bound", "estimate": "an estimate"}
-_FULL_SQUARE = "Attention counts the full square."
+_FULL_SQUARE = "Attention is counted in full, whatever its mask."
 _VERSIONS_IN_A_NOTE = 2
 
 Reports = Mapping[str, Results | Sequence[Results]]  # The runs of each variant, by its name. A lone report's is "".
@@ -42,8 +43,19 @@ def _facts(results: Results) -> dict[str, str]:
     return {lead: fact for lead, fact in facts.items() if fact}
 
 
-def compared(reports: Reports, most: int | None = None, *, flops: bool = True) -> list[str]:
-    """The conditions, each said once. Where they differ, up to `most` versions are listed with their variants."""
+def _as_ranges(shapes: Sequence[str]) -> str:
+    """Such as "float32[1 to 256, 64]", if the inputs differ only in their sizes."""
+    parts = [re.split(r"\b(\d+)\b", shape) for shape in shapes]
+    if len({tuple(pieces[::2]) for pieces in parts}) > 1:
+        return ""
+    return "".join(
+        versions[0] if len(set(versions)) == 1 else f"{min(versions, key=int)} to {max(versions, key=int)}"
+        for versions in zip(*parts, strict=True)
+    )
+
+
+def compared(reports: Reports, most: int, *, flops: bool = True) -> list[str]:
+    """The conditions, each said once. Those that differ name their variants, up to `most` inputs and variants."""
     runs = list(_each(reports))
     if len({results.recording.flops_per_mac for _, results in runs}) > 1:
         raise ValueError("cannot compare reports that count FLOPs differently: their flops_per_mac differ")
@@ -53,12 +65,9 @@ def compared(reports: Reports, most: int | None = None, *, flops: bool = True) -
             versions.setdefault(lead, {}).setdefault(fact, []).append(name)
     sentences = []
     for lead, names in versions.items():
-        listed = [
-            fact if len(whose) == len(runs) else f"{fact} ({some(whose, 2 if most else len(whose))})"
-            for fact, whose in names.items()
-        ]
-        if most and len(listed) > most:
-            listed[most:] = [f"and {counted(len(listed) - most, 'other')}"]
+        listed = [fact if len(whose) == len(runs) else f"{fact} ({some(whose, most)})" for fact, whose in names.items()]
+        if lead == "Input:" and len(listed) > most:
+            listed = [ranges] if (ranges := _as_ranges(list(names))) else [*listed[:most], "and others"]
         sentences.append(f"{lead} {'; '.join(listed)}.")
     if metered := [results.recording for _, results in runs if results.analysis.metered]:
         sentences += [f"1 MAC = {counted(metered[0].flops_per_mac, 'FLOP')}."] if flops else []
@@ -96,7 +105,7 @@ def annotated(grid: Grid, reports: Reports, *, has_peak: bool = False) -> Grid:
         rows=[row._replace(made_up=True) for row in grid.rows] if made else grid.rows,
         footer=[*gaps, *grid.footer],
         gaps=gaps,
-        conditions=compared(reports, _VERSIONS_IN_A_NOTE, flops=shows_flops),
+        conditions=[*grid.conditions, *compared(reports, _VERSIONS_IN_A_NOTE, flops=shows_flops)],
         caveats=[*made, *[PEAK] * has_peak, *([f"Not fully measured: {some(missed)}."] if missed else [])],
     )
 

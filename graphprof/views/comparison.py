@@ -23,6 +23,7 @@ _HEADINGS = {
     "speedup": Heading("speedup", "Speed-up", "x", better="higher"),
 }
 _USUAL_COLUMNS = ("params", "param_bytes", "macs", "p50_s", "iqr_s", "speedup", "throughput", "peak_bytes")
+_INPUTS_IN_A_FOOTER = 3
 
 
 class Ranking(NamedTuple):
@@ -44,7 +45,7 @@ def variants_grid(
     if _batches_differ(variants):  # The smallest batch would win all that is counted for one run.
         fair = ("items_per_s", "items_per_s_ratio", "flops_per_s", *extra)
         for id, heading in headings.items():
-            headings[id] = heading if id in fair or "param" in id else heading._replace(better=None)
+            headings[id] = heading if id in fair else heading._replace(better=None)
 
     chosen = _choose(variants, columns, headings, [heading.id for heading in own], style)
     for id in ranking.unranked:
@@ -132,7 +133,7 @@ def _choose(
 
     sizes = [(v.figures.get("param_bytes"), v.figures.get("params")) for v in variants]
     precisions_differ = len({round(size / count, 1) for size, count in sizes if size and count}) > 1
-    needed = {"p50_s", *quoted, *["param_bytes"] * precisions_differ}
+    needed = {"p50_s", *quoted, *["params"] * (not _batches_differ(variants)), *["param_bytes"] * precisions_differ}
     ids = {heading.id for heading, _ in chosen}
     result: Chosen = [(GROUP, None)] if any(variant.group for variant in variants) else []
     for heading, function in chosen:
@@ -187,8 +188,8 @@ def _described(grid: Grid, variants: Sequence[Variant], base: Variant) -> Grid:
     footer = [
         *([against] if against in notes.values() else []),
         *([f"Figures are means of {across}; SD is across them."] if counts else []),
-        *captions.compared(reports),
-        *([f"Noisy timings: {', '.join(noisy)}."] if noisy else []),
+        *captions.compared(reports, _INPUTS_IN_A_FOOTER),
+        *([f"Noisy timings: {'all' if len(noisy) == len(reports) > 1 else ', '.join(noisy)}."] if noisy else []),
         *([f"Quoted, not measured: {', '.join(quoted)}."] if quoted else []),
         *captions.made_up(reports),
         *([captions.PEAK] if captions.shows_peak(grid.headings) else []),
