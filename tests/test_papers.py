@@ -205,6 +205,19 @@ def test_macros_give_the_table_s_figures(compile_latex, six, tmp_path):
         table.render("latex_macros", prefix="t1")
 
 
+def test_modelkit_s_headers_have_one_unit(six):
+    source = six["Swin-T"].summary(True, tablefmt="latex_booktabs")
+    assert "(ms)" in source and "(s)" not in source and "Times are from 5 runs." in source
+
+
+def test_the_manual_s_code_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs" / "papers.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    promised = re.search(r"```latex\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    assert set(promised) <= set((tmp_path / "macros.tex").read_text().splitlines())
+
+
 def test_the_example_builds_a_paper(program, tmp_path):
     pytest.importorskip("sklearn")
     pytest.importorskip("matplotlib")

@@ -12,6 +12,7 @@ from graphprof.render.cells import Numbers, bare_rows, decimals_as_given
 from graphprof.render.latex_text import escape
 from graphprof.views import units
 from graphprof.views.grid import Cell, Grid, Heading, Row
+from graphprof.views.trusted import Latex
 
 SIGNS: dict[Mark, str] = {"": "", "lower": r"${\geq}$", "upper": r"${\leq}$", "estimate": r"${\approx}$"}
 
@@ -33,9 +34,9 @@ class _Scale(NamedTuple):
 
 def _customary(heading: Heading, smallest: float, largest: float) -> str | None:
     """Papers give compute in G, and parameters in M or B. A model too small for that gets what suits it."""
-    if heading.unit == "amount" and heading.id.endswith("params") and largest >= 1e5:
+    if heading.unit == "amount" and heading.id.lower().endswith("params") and largest >= 1e5:
         return "B" if largest >= 3e9 else "M"
-    is_compute = heading.unit == "amount" and heading.id.endswith(("macs", "flops"))
+    is_compute = heading.unit == "amount" and heading.id.lower().endswith(("macs", "flops"))
     is_large = largest >= 1e9 or (largest >= 1e8 and smallest >= 1e7)
     return "G" if is_compute and is_large and largest < 1e14 else None
 
@@ -96,8 +97,9 @@ def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column
                 numbers.missingval if value is None else numbers.forced(value, index) or _fixed(value, decimals, mark)
                 for value, mark in zip(scaled, marks, strict=True)
             ]
-        is_bare = is_raw and heading.unit in ("s", "B", "/s", "FLOP/s") and f"({heading.unit})" not in heading.header
-        unit = scale.name if scale else heading.unit * is_bare
+        unit = scale.name if scale else heading.unit * (is_raw and heading.unit in ("s", "B", "/s", "FLOP/s"))
+        if unit and not isinstance(heading.header, Latex):  # modelkit's headers end in the raw unit.
+            heading = heading._replace(header=heading.header.removesuffix(f" ({heading.unit})"))
         columns.append(Column(heading, unit, cells, numeric, is_spread, marks))
     return columns
 

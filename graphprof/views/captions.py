@@ -69,6 +69,8 @@ def compared(reports: Reports, most: int, *, flops: bool = True) -> list[str]:
         if lead == "Input:" and len(listed) > most:
             listed = [ranges] if (ranges := _as_ranges(list(names))) else [*listed[:most], "and others"]
         sentences.append(f"{lead} {'; '.join(listed)}.")
+    if list(reports) == [""] and (lone := runs[0][1]).analysis.whole.timed:
+        sentences.append(f"Times are from {counted(lone.recording.runs, 'run')}.")
     if metered := [results.recording for _, results in runs if results.analysis.metered]:
         sentences += [f"1 MAC = {counted(metered[0].flops_per_mac, 'FLOP')}."] if flops else []
         sentences += [_FULL_SQUARE] if any(recording.attention for recording in metered) else []
@@ -77,8 +79,7 @@ def compared(reports: Reports, most: int, *, flops: bool = True) -> list[str]:
 
 def caption(results: Results) -> str:
     recording = results.recording
-    runs = f" over {counted(recording.runs, 'run')}" if results.analysis.whole.timed else ""
-    return f"Cost of {some(recording.nodes[root].name for root in recording.roots)}{runs}."
+    return f"Cost of {some(recording.nodes[root].name for root in recording.roots)}."
 
 
 def made_up(reports: Reports) -> list[str]:
