@@ -1,5 +1,7 @@
 """The code in docs/frameworks.md and the LangChain example run."""
 
+import shutil
+
 import pytest
 from mock_openai import serving
 from test_docs import ROOT, code_of, run
@@ -35,5 +37,11 @@ def test_the_code_on_the_page_runs(tmp_path, clock, monkeypatch):
 @pytest.mark.download
 def test_the_langchain_example(tmp_path):
     pytest.importorskip("langchain_huggingface")
-    printed = run(ROOT / "examples" / "langchain_rag.py", folder=tmp_path)
+    code = (ROOT / "examples" / "langchain_rag.py").read_text(encoding="utf-8")
+    for whole, short in {'_tokens": 12': '_tokens": 2', "repeats=3": "warmup=0, repeats=1", "range(3)": "[1]"}.items():
+        assert whole in code
+        code = code.replace(whole, short)
+    (tmp_path / "example.py").write_text(code, encoding="utf-8")
+    shutil.copy(ROOT / "examples" / "rag.py", tmp_path)
+    printed = run("example.py", folder=tmp_path)
     assert "Parameters: 179,941,825" in printed and "First item" in printed

@@ -345,3 +345,20 @@ def test_parallel_nodes_and_subgraphs(clock):
     report = profiler.report()
     totals = {"LangGraph": 3, "research": 3, "recall": 1, "research.fetch": 2, "research.rank": 1}
     assert (column(report, "total_s"), column(report, "critical_pct")["recall"]) == (totals, 0)
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_chains_first_item_is_its_first_token(clock, named, steps):
+    chain = RunnableSequence(*rag(clock).steps[:steps])
+    chain = chain.with_config(run_name="rag") if named else chain
+    with graphprof.Profiler(chain, clock=clock) as profiler:
+        list(chain.stream(QUESTION))
+    assert profiler.report().totals.first_item_s == 2 + 1
+
+
+def test_a_bound_model_as_the_root_and_a_torch_model_as_a_step_have_one_row_each(clock):
+    report = graphprof.profile(Chat(spend=clock.spend).bind(stop=["."]), "x", repeats=2, clock=clock)
+    assert column(report, "new_tokens") == {"Chat": 3}
+    report = graphprof.summary(RunnableLambda(torch.relu) | torch.nn.Linear(8, 4), torch.ones(8))
+    assert column(report, "macs") == {"RunnableSequence": 32, "relu": 0, "Linear": 32}

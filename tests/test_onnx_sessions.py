@@ -261,4 +261,5 @@ def test_the_code_in_the_docs_runs(capsys):
 def test_a_stage_that_is_the_sessions_own_method_has_its_ops(session):
     report = graphprof.summary(Classifier(session), ones(3, 4), stages=["encoder.run"])
     assert [column(report, "macs")[name] for name in ("encoder", "encoder.run")] == [60, 60]
+    assert column(report, "peak_bytes")["encoder.run"] is None
     assert (report.totals.macs, report.totals.lower_bound) == (60 + 30, False)

@@ -17,6 +17,7 @@ from langchain_core.runnables.base import RunnableBindingBase, RunnableEachBase
 from langchain_core.runnables.configurable import DynamicRunnable
 
 from graphprof import Usage, register_adapter
+from graphprof.tracing.objects import is_module_class
 
 Children = Iterator[tuple[str, object]]
 _ROUTING = (
@@ -39,6 +40,10 @@ def _only_routes(runnable: Any) -> bool:
     return isinstance(runnable, _ROUTING)
 
 
+def _root_name(runnable: Any) -> str | None:
+    return given_name(runnable) or type(_unbound(runnable)).__name__
+
+
 def _unbound(runnable: Any) -> Any:
     """A model keeps one row, whatever tools or options it is bound to."""
     while type(runnable).__name__ in ("RunnableBinding", "_ChatModelBinding") and not _own_name(runnable):
@@ -57,6 +62,8 @@ def step(runnable: Any, key: str = "") -> tuple[str, object]:
     if _only_routes(runnable):
         is_idle = isinstance(runnable, runnables.RunnablePassthrough | runnables.RunnablePick)
         return run_name or ("" if is_idle else key) or vars(runnable).get("name") or "", runnable
+    if not (key or given_name(runnable)) and is_module_class(cls := type(vars(runnable).get("func"))):
+        return cls.__name__, runnable.func
     inner = runnable.default if isinstance(runnable, DynamicRunnable) else runnable
     unnamed = "lambda" if isinstance(runnable, runnables.RunnableLambda) else inner.get_name()
     return key or given_name(inner) or unnamed, runnable
@@ -83,13 +90,16 @@ def _alternatives(dynamic: Any) -> Children:
 
 def _bound(binding: Any) -> Children:
     """Where a binding has a row, that is the row of what it binds."""
-    yield ("", binding.bound) if _own_name(binding) else step(binding.bound)
+    yield ("", binding.bound) if _shares_row(binding) else step(binding.bound)
 
 
 def _type_name(runnable: Any) -> str:
     """That of the step whose row it has."""
-    shares_row = isinstance(runnable, DynamicRunnable) or _own_name(runnable)
-    return type(_innermost(runnable) if shares_row else runnable).__name__
+    return type(_innermost(runnable) if _shares_row(runnable) else runnable).__name__
+
+
+def _shares_row(wrapper: Any) -> bool:
+    return isinstance(wrapper, DynamicRunnable) or bool(_own_name(wrapper)) or _unbound(wrapper) is not wrapper
 
 
 def _inside_history(wrapper: Any) -> Children:
@@ -98,9 +108,17 @@ def _inside_history(wrapper: Any) -> Children:
     yield step(inspect.getclosurevars(call_chain).nonlocals["runnable_sync"].bound)
 
 
-def _read_usage(usage: Usage, output: Any) -> None:
-    if type(output) is AIMessageChunk:  # The chunks of a stream add up to one answer.
+def _read_content(usage: Usage, output: Any) -> None:
+    """A server may announce its answer with an empty chunk, which a chain passes on."""
+    if type(output) is AIMessageChunk:
         usage.is_content = bool(output.content or output.tool_call_chunks)
+    elif isinstance(output, str):
+        usage.is_content = bool(output)
+
+
+def _read_usage(usage: Usage, output: Any) -> None:
+    _read_content(usage, output)
+    if type(output) is AIMessageChunk:  # The chunks of a stream add up to one answer.
         reports = [output.usage_metadata] if output.usage_metadata else []
     else:
         messages = output if isinstance(output, list) else [output]
@@ -113,8 +131,8 @@ def _read_usage(usage: Usage, output: Any) -> None:
 
 def _read_bound_usage(usage: Usage, output: Any) -> None:
     """Anything but a model may only be passing a model's answer on."""
-    if isinstance(_innermost(usage.model), BaseLanguageModel):
-        _read_usage(usage, output)
+    is_model = isinstance(_innermost(usage.model), BaseLanguageModel)
+    (_read_usage if is_model else _read_content)(usage, output)
 
 
 def _innermost(runnable: Any) -> Any:
@@ -133,9 +151,9 @@ register_adapter(
     pipes=_with_async("transform"),
     default_method="invoke",
     inner_entry="stream",
-    name=given_name,
+    name=_root_name,
 )
-register_adapter(runnables.RunnableSequence, children=lambda chain: map(step, chain.steps))
+register_adapter(runnables.RunnableSequence, children=lambda chain: map(step, chain.steps), read_usage=_read_content)
 register_adapter(runnables.RunnableParallel, children=lambda fork: map(step, fork.steps__.values(), fork.steps__))
 register_adapter(runnables.RouterRunnable, children=lambda fork: map(step, fork.runnables.values(), fork.runnables))
 register_adapter(runnables.RunnableAssign, children=lambda assign: [("", assign.mapper)])

@@ -89,7 +89,7 @@ class StatedCosts:
         if own and own.caller:  # What it handed to NumPy was for this call, so that is no sign of unseen work.
             own.caller.has_exported = False
         text = f"{node.name} allocates outside torch, so peak memory leaves out its tensors."
-        self._gaps.add(Gap("unseen_memory", node.name, text, ("memory",)))
+        self._gaps.update(Gap("unseen_memory", self._nodes[at].name, text, ("memory",)) for at in (index, metered.node))
 
     def weights(self, starts: Sequence[int]) -> tuple[Weight, ...]:
         weights: dict[Hashable, Weight] = {}

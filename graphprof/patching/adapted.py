@@ -140,11 +140,7 @@ class _Pipe:
 
 
 def wrap_pipe(
-    tracer: Tracer,
-    site: Site,
-    function: Function,
-    owner: Ref | None,
-    declared_by: Callable[[int], Sequence[int]] = lambda node: (),
+    tracer: Tracer, site: Site, function: Function, owner: Ref | None, declared_by: Callable[[int], Sequence[int]]
 ) -> Function:
     """For a method that lazily turns one iterator into another. `declared_by` gives a node's sub-models in order."""
     at, callers = int(owner is not None), set()
