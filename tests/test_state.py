@@ -348,16 +348,19 @@ def test_a_model_that_is_first_seen_running_gets_the_mode_and_is_put_back(door, 
     assert (weights(hidden), hidden.training, set(modes)) == (before, True, {False})
 
 
-def test_models_that_are_made_for_one_run_do_not_pile_up():
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_models_that_are_made_for_one_run_do_not_pile_up(in_a_cycle):
     class Service:
         def predict(self, x):
             made.add(net := nn.Linear(4, 4))
+            net.finish = net.extra_repr if in_a_cycle else None
             alive.append(len(made))
             net(x)
 
     made, alive = weakref.WeakSet(), []
     totals = graphprof.profile(Service(), inputs=[X] * 5).totals
-    assert (totals.macs, totals.params, max(alive)) == (32, 20, 1)
+    assert (totals.macs, totals.params) == (32, 20)
+    assert in_a_cycle or max(alive) == 1
 
 
 class Memoized:

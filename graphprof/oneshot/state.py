@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -54,6 +55,8 @@ class Keeper:
             return False
         self._temporary._put_back()
         references, self._temporary = [ref(model) for model in self._temporary._models.values()], None
+        if any(reference() is not None for reference in references):
+            gc.collect()  # One that only a reference cycle holds would be counted again with each run.
         self.add(lasting := [model for reference in references if (model := reference()) is not None])
         return bool(lasting)
 
