@@ -61,8 +61,8 @@ def _node_grid(analysis: Analysis, request: Request, style: Style) -> Grid:
     tops = [line for line in selection.lines if not line.depth]
     rooted = not flat and len(tops) == 1 and tops[0].share.in_runs
     headings = [heading for heading, _ in chosen]
-    notes = [nodes.folding_note(selection.lines, headings), selection.note]
-    return Grid(headings, rows, style, totals, notes, rooted=rooted)
+    needed = list(filter(None, [nodes.folding_note(selection.lines, headings)]))
+    return Grid(headings, rows, style, totals, [*needed, selection.note], rooted=rooted, conditions=needed)
 
 
 def _list_grid(listing: Listing, request: Request, style: Style) -> Grid:
@@ -88,4 +88,5 @@ def _list_grid(listing: Listing, request: Request, style: Style) -> Grid:
         rows.append(row(add_up(budget.rest_label(len(rest)), rest, listing), muted=True))
         if not listing.rest:
             notes.append(f"Of {len(everything):,} rows, {len(rest):,} are summed in the last.")
-    return Grid([heading for heading, _ in chosen], rows, style, [row(item) for item in listing.totals], notes)
+    totals, needed = [row(item) for item in listing.totals], list(filter(None, [listing.note]))
+    return Grid([heading for heading, _ in chosen], rows, style, totals, notes, conditions=needed)
