@@ -137,7 +137,7 @@ def test_each_measure_has_its_own_shares_and_types_add_up(visit):
 
 
 def test_overlapping_calls_lie_side_by_side_and_weigh_what_was_waited_for(visit, clock):
-    model = Sleeper(0, {"slow": Sleeper(0.6), **{name: Sleeper(0.4) for name in "abc"}}, {"last": Sleeper(0.4)})
+    model = Sleeper(0, {**{name: Sleeper(0.4) for name in "abc"}, "slow": Sleeper(0.6)}, {"last": Sleeper(0.4)})
     with graphprof.Profiler(model, clock=clock) as profiler:
         run_in_fake_time(clock, model.predict())
 
@@ -366,6 +366,7 @@ def test_printing_gives_all_rows(visit, program, tmp_path):
 
     printed = subprocess.run([program("pdftotext"), tmp_path / "page.pdf", "-"], capture_output=True, text=True).stdout
     assert all(f"g{g}m{m} (Model)" in printed for g in range(3) for m in range(60))
+    assert printed.count("Total %") >= printed.count("\f") - 1 > 1  # The header is on each sheet of the table.
 
 
 def test_names_stay_text_and_the_page_follows_the_colour_scheme(visit):

@@ -36,7 +36,8 @@ def timelines(analysis: Analysis) -> list[Timeline]:
             name = f" of {analysis.recording.nodes[root].name}" if len(by_root) > 1 else ""
             children = _children(run)
             label = f"{words}{name}: {human(run.duration_ns / 1e9, 's')}"
-            found.append(Timeline(label, run, _lanes(run, children), _waited(analysis, run, children)))
+            waited = _waited(analysis, run, children)
+            found.append(Timeline(label, run, _lanes(run, children, waited), waited))
     return found
 
 
@@ -48,15 +49,19 @@ def _children(run: Run) -> list[list[int]]:
     return children
 
 
-def _lanes(run: Run, children: list[list[int]]) -> list[int]:
+def _lanes(run: Run, children: list[list[int]], waited: list[bool]) -> list[int]:
     """A span with all below it is one block. Siblings share a band of lanes unless their blocks overlap in time."""
     size = len(run.path)
     ends, heights, offsets = [*run.end_ns, 0], [1] * (size + 1), [0] * size
     for span in [*reversed(range(size)), NO_PARENT]:
-        bands: list[list[int]] = []
+        bands: list[list[int]] = [[]]  # The first has the critical path, in view however many calls ran beside it.
         busy: list[tuple[int, int]] = []
         free: list[int] = []
         for child in children[span]:
+            ends[span] = max(ends[span], ends[child])
+            if waited[child] and (not bands[0] or ends[bands[0][-1]] <= run.start_ns[child]):
+                bands[0].append(child)
+                continue
             while busy and busy[0][0] <= run.start_ns[child]:
                 heapq.heappush(free, heapq.heappop(busy)[1])
             if not free:
@@ -65,8 +70,7 @@ def _lanes(run: Run, children: list[list[int]]) -> list[int]:
             band = heapq.heappop(free)
             bands[band].append(child)
             heapq.heappush(busy, (ends[child], band))
-            ends[span] = max(ends[span], ends[child])
-        for members in bands:
+        for members in filter(None, bands):
             for child in members:
                 offsets[child] = heights[span]
             heights[span] += max(heights[child] for child in members)

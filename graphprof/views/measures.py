@@ -38,7 +38,7 @@ class Measure:
         return self.total_of(self.whole)
 
     def size(self, share: Share) -> float:
-        return self.total_of(share) / self.whole_amount
+        return self.total_of(share) / self.whole_amount if share.in_runs else 0.0
 
     def total(self, share: Share) -> Part:
         """Of the share with all that it calls."""
@@ -66,7 +66,7 @@ def measures_of(analysis: Analysis) -> list[Measure]:
     runs = whole.calls if lone_root and whole.calls else 1
     found = [
         Measure(
-            "time",
+            "critical time" if analysis.overlaps else "time",
             "Times are the mean for one run." if lone_root else "Times are for all runs together.",
             METRICS["total_s"],
             METRICS["net_s"],

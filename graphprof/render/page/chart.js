@@ -3,6 +3,7 @@
 // Only those that can be seen get an element. The focus stays on the chart itself, so redrawing never loses it.
 const LANE = 22;
 const MIN_BAR_PIXELS = 3;
+const clamp = (fraction) => Math.min(Math.max(fraction, 0), 1);
 
 // A narrow bar loses the type after its name, and then all text.
 function fitted(label, pixels) {
@@ -24,7 +25,7 @@ function makeChart(element, { describe, onZoom = () => {} }) {
     if (!zooms.length) return;
     const [from, to] = zooms.at(-1);
     const pixels = canvas.clientWidth || 1000;
-    const place = (time) => Math.min(Math.max((time - from) / (to - from || 1), 0), 1);
+    const place = (time) => clamp((time - from) / (to - from || 1));
     const least = MIN_BAR_PIXELS / pixels;
     canvas.replaceChildren();
     const box = (lane, left, right, attributes, style = "") => {
@@ -106,7 +107,7 @@ function makeChart(element, { describe, onZoom = () => {} }) {
   canvas.onpointerdown = (down) => {
     if (down.button) return;
     const { left, width } = canvas.getBoundingClientRect();
-    const covered = (event) => [down, event].map((e) => Math.min(Math.max((e.clientX - left) / width, 0), 1)).sort((a, b) => a - b);
+    const covered = (event) => [down, event].map(({ clientX }) => clamp((clientX - left) / width)).sort((a, b) => a - b);
     const isDrag = (event) => Math.abs(event.clientX - down.clientX) > 5;
     const brush = add(canvas, "div", { class: "brush" });
     canvas.setPointerCapture(down.pointerId);

@@ -17,7 +17,7 @@ function drawShares() {
       addName(button, label);
       add(button, "span", { class: "faint" }, amount);
       add(button, "b", {}, share);
-      selects(button, nodes, label, `${kind} ${name} ${amount} \xb7 ${share}`);
+      selects(button, nodes, label, `${isRest ? "" : kind} ${name} ${amount} \xb7 ${share}`);
     }
   }
 }

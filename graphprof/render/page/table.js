@@ -6,9 +6,16 @@ const scroller = $("#scroller");
 let listed = [];
 let current = rows[0];
 let printing = false;
+let firstDrawn = 0;
+
+function firstToDraw() {
+  const first = Math.min(Math.floor(scroller.scrollTop / ROW_HEIGHT) - 15, listed.length - ROWS_DRAWN);
+  return printing ? 0 : Math.max(first, 0);
+}
 
 function drawRow(body, row, position) {
-  const line = add(body, "tr", { class: "row", role: "row", "aria-level": row.depth + 1, "aria-rowindex": position + 2 });
+  const line = add(body, "tr", { class: "row", role: "row", "aria-level": row.depth + 1 });
+  line.setAttribute("aria-rowindex", position + 2);
   line.setAttribute("aria-selected", state.selected.has(row.node));
   if (row.children.length) line.setAttribute("aria-expanded", printing || isOpen(row));
   if (row === current) line.id = "current-row";
@@ -29,7 +36,7 @@ function drawRow(body, row, position) {
 function drawRows() {
   const body = $("tbody");
   const scrolled = scroller.scrollTop;
-  const first = printing ? 0 : Math.max(0, Math.min(Math.floor(scrolled / ROW_HEIGHT) - 15, listed.length - ROWS_DRAWN));
+  const first = (firstDrawn = firstToDraw());
   const shown = printing ? listed : listed.slice(first, first + ROWS_DRAWN);
   const space = (count) => add(body, "tr", { style: `height:${count * ROW_HEIGHT}px`, "aria-hidden": true });
   body.replaceChildren();
@@ -42,8 +49,9 @@ function drawRows() {
 function relist() {
   listed = listedRows({ all: printing });
   if (!listed.includes(current)) current = listed[0];
-  const found = listing.query && !printing ? `${rows.filter((row) => row.matches).length.toLocaleString("en")} found; ` : "";
-  $("#count").textContent = `${found}${listed.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} rows`;
+  const count = (some) => some.length.toLocaleString("en");
+  const found = listing.query && !printing ? `${count(rows.filter((row) => row.matches))} found; ` : "";
+  $("#count").textContent = `${found}${count(listed)} of ${count(rows)} rows`;
   scroller.setAttribute("aria-rowcount", listed.length + 1);
   drawRows();
 }
@@ -112,7 +120,7 @@ $("#search").oninput = () => {
   relist();
 };
 scroller.setAttribute("aria-activedescendant", "current-row");
-scroller.onscroll = drawRows;
+scroller.onscroll = () => firstToDraw() !== firstDrawn && drawRows();
 on("measure", drawRows);
 on("select", drawRows);
 on("reveal", () => {
