@@ -176,6 +176,12 @@ def test_the_timeline_offers_the_median_and_the_slowest_run(visit, clock):
         assert page.locator("#axis span").all_inner_texts() == ["0 s", "2 s", "4 s", "6 s", "8 s"]
 
 
+def test_a_focused_report_s_timeline_begins_with_its_root(visit, pipeline):
+    @visit(pipeline.focus("model_d"))
+    def _(page):
+        assert chart(page, "timeline") == [("model_d", 0, 0, 100), ("model_a", 1, 9, 91)]
+
+
 # For each edge, the boxes at its two ends and those that it passes through, found by walking along it on the screen.
 EDGES = """paths => paths.map(path => {
     const boxes = [...document.querySelectorAll("#graph button")];

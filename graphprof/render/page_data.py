@@ -116,7 +116,9 @@ def _timelines(analysis: Analysis, tree: Selection) -> list[Json]:
     for label, run, lanes, waited in timelines(analysis):
         rows = [position[tree.owners[path]] for path in run.path]
         flags = map(int, waited), map(int, run.failed)
-        spans = list(zip(rows, run.parent, run.start_ns, run.end_ns, lanes, run.track, *flags, strict=True))
+        origin = min(run.start_ns)  # A focused report's runs keep the clock of the run that they were in.
+        times = ([ns - origin for ns in column] for column in (run.start_ns, run.end_ns))
+        spans = list(zip(rows, run.parent, *times, lanes, run.track, *flags, strict=True))
         if len(spans) > 1:
             found.append({"label": label, "spans": spans, "tracks": [track.name for track in run.tracks]})
     return found

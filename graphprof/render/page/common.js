@@ -47,10 +47,10 @@ function select(nodes, name = "", figures = "") {
 
 // Where a dotted name does not fit it loses its middle, since its two ends tell it from the others.
 function addName(parent, name) {
-  const [, first, rest] = name.match(/^([^.]{3,}\.(?!\.))?(.*)$/s);
+  const [, first, rest] = name.match(/^([^. ]{3,}\.(?!\.))?(.*)$/s);
   const element = add(parent, "span", { class: "name" });
   if (first) add(element, "span", {}, first);
-  add(add(element, "span", { class: name.includes(".") ? "tail" : "" }), "bdi", {}, rest);
+  add(add(element, "span", { class: /^[^ ]+\.\w/.test(name) ? "tail" : "" }), "bdi", {}, rest);
 }
 
 // Makes a button select some nodes, and show whether they are selected.
