@@ -70,8 +70,10 @@ class CacheKeys:
         return any(2 * len(words & held) > len(words) for words in self._texts)
 
     def is_input(self, key: object) -> bool:
+        """Bytes are taken for an array or a hash, unless they spell a word, as an HTTP client's `b"https"` does."""
         return self.has_text(key) or any(
-            type(leaf) is bytes or (type(leaf) is str and _DIGEST.search(leaf)) for leaf in _leaves(key)
+            (type(leaf) is bytes and not leaf.isalpha()) or (type(leaf) is str and _DIGEST.search(leaf))
+            for leaf in _leaves(key)
         )
 
     def may_be_input(self, key: object) -> bool:
