@@ -13,6 +13,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.prompts import PromptTemplate
+from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -147,3 +148,19 @@ def test_without_torch_only_the_model_has_unknown_compute(clock):
     assert column(report, "macs") == macs
     assert ([gap.node for gap in report.totals.gaps], report.totals.macs) == (["Planner"], None)
     assert list(report.totals.unknown_ops) == ["Planner (outside torch)"]
+
+
+def test_beside_torch_a_model_in_which_no_op_is_seen_has_unknown_compute(clock):
+    chain = RunnableLambda(torch.nn.Linear(8, 4)) | str | Planner(spend=clock.spend)
+    report = graphprof.summary(chain, torch.ones(8), clock=clock)
+    assert (column(report, "macs")["Planner"], report.totals.macs, report.totals.lower_bound) == (None, 32, True)
+
+
+def test_a_model_that_a_subclass_refers_to_in_its_hook_has_a_row(clock):
+    llm = Planner(spend=clock.spend).bind(stop=["."])
+
+    class Rewriting(BaseRetriever):
+        def _get_relevant_documents(self, query):
+            return llm.invoke(query).tool_calls
+
+    assert spent(recorded(Rewriting(), clock, "Which sea?")) == {"llm": 1}

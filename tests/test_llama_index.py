@@ -146,3 +146,22 @@ def test_a_chat_that_streams_from_its_own_task_is_one_run(parts, clock):
         assert asyncio.run(chat()) == WORDS
     report = profiler.report()
     assert (net_seconds(report), report.totals.runs, report.totals.total_s) == (CHAT_S, 1, 9)
+
+
+def test_an_engine_that_is_made_for_each_request_shows_the_models_of_its_index(monkeypatch):
+    from llama_index.core import MockEmbedding, Settings, VectorStoreIndex
+    from llama_index.core.llms import MockLLM
+    from llama_index.core.schema import TextNode
+
+    monkeypatch.setattr(Settings, "_llm", MockLLM(max_tokens=2))
+    monkeypatch.setattr(Settings, "_tokenizer", str.split)
+    index = VectorStoreIndex([TextNode(text="East.")], embed_model=MockEmbedding(4), transformations=[lambda x: x])
+
+    class App:
+        def predict(self, question):
+            return index.as_query_engine().query(question)
+
+    with graphprof.Profiler(app := App()) as profiler:
+        app.predict("Which sea?")
+    rows = ["App", "index.embed_model", "index.vector_store", "index.llm"]
+    assert column(profiler.report(), "calls") == dict.fromkeys(rows, 1)

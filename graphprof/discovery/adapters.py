@@ -31,6 +31,7 @@ class Adapter(NamedTuple):
     stages: tuple[str, ...] = ()
     children: Children | None = None
     opaque: bool | None = None
+    computes: bool | None = None
     default_method: str | None = None
     inner_entry: str | None = None
     wraps: str | None = None
@@ -119,6 +120,7 @@ def register_adapter(
     stages: Sequence[str] = (),
     children: Children | None = None,
     opaque: bool | None = None,
+    computes: bool | None = None,
     default_method: str | None = None,
     inner_entry: str | None = None,
     wraps: str | None = None,
@@ -143,8 +145,9 @@ def register_adapter(
     stages: methods that get rows of their own.
     children: gives a model's sub-models as (name, object) pairs, instead of a search of its attributes. One named ""
         gets no row, but its own sub-models do. A function stands for the models that it refers to.
-    opaque: the model computes outside torch, so its FLOPs are unknown and not zero. False says that it computes
-        nothing, even in a pipeline without torch.
+    opaque: the model computes outside torch, so its FLOPs are unknown and not zero.
+    computes: True if it must compute somewhere, so its FLOPs are unknown when no op is seen in it. False if it only
+        passes data on, so its own are zero even in a pipeline without torch.
     default_method: the entry that `summary` and `profile` call.
     inner_entry: an entry that the others call and finish with before they return. It is then cheaper to record.
     wraps: the attribute holding the model that this object only stands in for. The two share one row.
@@ -172,6 +175,7 @@ def register_adapter(
         stages=names_of("stages", stages),
         children=_function("children", children, "a model to (name, sub-model) pairs"),
         opaque=opaque,
+        computes=computes,
         default_method=default_method,
         inner_entry=inner_entry,
         wraps=_name("wraps", wraps),

@@ -152,13 +152,17 @@ class Search:
 
     def _add_captured(self, found: Contents, kind: Kind) -> None:
         """Torch models and adapted objects that the user's methods refer to, such as a global client."""
-        for entry in kind.entries:
+        bases = kind.cls.__mro__ if kind.is_adapted else ()  # A framework's entries call what it leaves to the user.
+        hooks = sorted({name for base in bases for name in vars(base).get("__abstractmethods__", ())})
+        for entry in dict.fromkeys([*kind.entries, *hooks]):
             method = getattr(kind.cls, entry, None)  # Through any patch on the class.
             if type(method) is FunctionType and package_of(method) not in integrated_packages():
                 for name, value in captured(method, kind.cls).items():
-                    other = self.kinds[type(value)]
-                    if (_has_parameters(value) if other.is_module else other.is_adapted) and self.is_model(value):
-                        self._add_model(found, value, _Place(name, None, is_borrowed=True))
+                    other, place = self.kinds[type(value)], _Place(name, None, is_borrowed=True)
+                    if other.is_module and _has_parameters(value) and self.is_model(value):
+                        self._add_model(found, value, place)
+                    elif other.is_adapted and not other.is_module:
+                        self._consider(found, value, place)
 
     def _visit(self, found: Contents, thing: Any, place: _Place) -> bool:
         """Gives whether `thing` is a bound method or a tuple with one, which only its container can replace."""

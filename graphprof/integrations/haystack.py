@@ -34,7 +34,7 @@ register_adapter(
     non_entries=["stream"],  # It only starts a task, which calls `run_async`.
     default_method="run",
     children=lambda pipeline: pipeline.walk(),
-    opaque=False,
+    computes=False,
 )
 register_adapter(
     "haystack.ComponentMeta", entries=["run_async"], default_method="run", children=_parts, read_usage=_read_usage
@@ -49,5 +49,7 @@ for _name in (
     "BranchJoiner",
     "DocumentJoiner",
 ):
-    register_adapter(f"haystack.{_name}", opaque=False)
+    register_adapter(f"haystack.{_name}", computes=False)
+for _name in ("Generator", "ChatGenerator", "ResponsesChatGenerator", "TextEmbedder", "DocumentEmbedder"):
+    register_adapter(f"haystack.OpenAI{_name}", computes=True)  # Their clients are made during the first run.
 register_adapter("haystack.Tool", entries=["invoke_async"], name=lambda tool: tool.name, children=_functions)

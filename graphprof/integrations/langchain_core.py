@@ -171,16 +171,21 @@ for _runs_functions in (runnables.RunnableLambda, runnables.RunnableGenerator, r
     register_adapter(_runs_functions, children=functions)
 for _computes_nothing in (*_ROUTING, "langchain_core.BasePromptTemplate", "langchain_core.BaseOutputParser"):
     if _computes_nothing is not RunnableBindingBase:  # That may have a model's row.
-        register_adapter(_computes_nothing, opaque=False)
+        register_adapter(_computes_nothing, computes=False)
 register_adapter("langchain_core.Tool", children=functions)
 register_adapter("langchain_core.StructuredTool", children=functions)
 register_adapter("langchain_core.BaseTool", entries=_with_async("run"))
 register_adapter(
     "langchain_core.BasePromptTemplate", children=lambda prompt: [("examples", vars(prompt).get("example_selector"))]
 )
-register_adapter(BaseLanguageModel, entries=_with_async("generate", "generate_prompt"), read_usage=_read_usage)
 register_adapter(
-    "langchain_core.Embeddings", entries=_with_async("embed_query", "embed_documents"), default_method="embed_query"
+    BaseLanguageModel, entries=_with_async("generate", "generate_prompt"), computes=True, read_usage=_read_usage
+)
+register_adapter(
+    "langchain_core.Embeddings",
+    entries=_with_async("embed_query", "embed_documents"),
+    default_method="embed_query",
+    computes=True,
 )
 register_adapter("langchain_core.BaseDocumentCompressor", entries=_with_async("compress_documents"))
 register_adapter(

@@ -60,8 +60,8 @@ def _keep_runners() -> list[Undo]:
     return [patch_everywhere(_algo, "get_runnable_for_task", _with_kept_runners), _runners.clear]
 
 
-register_adapter("langgraph.Pregel", children=_nodes, opaque=False, non_errors=[GraphBubbleUp])
+register_adapter("langgraph.Pregel", children=_nodes, computes=False, non_errors=[GraphBubbleUp])
 register_adapter("langgraph.RunnableCallable", children=functions)
-register_adapter("langgraph.RunnableSeq", children=_steps, opaque=False)
-register_adapter("langgraph.ToolNode", children=_tools, opaque=False)
+register_adapter("langgraph.RunnableSeq", children=_steps, computes=False)
+register_adapter("langgraph.ToolNode", children=_tools, computes=False)
 register_adapter("langgraph._TaskFunction", stands_for=_runner_of, patch=Shared(_keep_runners).use)

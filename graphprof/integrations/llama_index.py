@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from llama_index.core import Settings
 from llama_index.core.base.response.schema import AsyncStreamingResponse, StreamingResponse
 from llama_index.core.chat_engine.types import StreamingAgentChatResponse
 
@@ -32,6 +33,12 @@ def _parts(component: Any) -> Iterator[tuple[str, object]]:
             yield name, value
 
 
+def _models_of_index(index: Any) -> Iterator[tuple[str, object]]:
+    """What an engine uses that is made from it for one request. Reading `Settings.llm` would make a default one."""
+    yield from ((name, vars(index).get(f"_{name}")) for name in ("embed_model", "vector_store"))
+    yield "llm", vars(index).get("_llm") or Settings._llm
+
+
 class _FollowedChatResponse(StreamingAgentChatResponse):
     """`response_gen` is a property, so only a class can replace it. The response gets its own back on first use."""
 
@@ -53,6 +60,9 @@ def _follow_chat(response: Any, follow: Callable[[Any], Any]) -> None:
 for _cls, _methods in _ENTRIES.items():
     _entries = [prefix + method for method in _methods.split() for prefix in ("", "a")]
     register_adapter(f"llama_index.{_cls}", entries=_entries, default_method=_entries[0], children=_parts)
+for _cls in ("BaseLLM", "BaseEmbedding"):
+    register_adapter(f"llama_index.{_cls}", computes=True)
+register_adapter("llama_index.BaseIndex", children=_models_of_index)
 register_stream(StreamingResponse, "response_gen")
 register_stream(AsyncStreamingResponse, "response_gen")
 register_stream(StreamingAgentChatResponse, _follow_chat)

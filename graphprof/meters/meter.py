@@ -80,11 +80,8 @@ class Meter:
 
     def completed(self, recording: Recording) -> Recording:
         """With what the meter knows besides the figures of each path."""
-        nodes, meterings = recording.nodes, [path.metering for path in recording.paths]
-        used_torch = self.saw_tensors or any(metering.ops for metering in meterings) or any(node.mode for node in nodes)
-        if any(metering.calls for metering in meterings) and not used_torch:  # Then nothing is known of its compute.
-            idle = self.stated.computing_nothing
-            nodes = tuple(node if at in idle else replace(node, opaque=True) for at, node in enumerate(nodes))
+        unknown = self._of_unknown_compute(recording)
+        nodes = tuple(replace(node, opaque=True) if at in unknown else node for at, node in enumerate(recording.nodes))
         recording = self.stated.completed(replace(recording, nodes=nodes))
         return replace(
             recording,
@@ -95,3 +92,16 @@ class Meter:
             other_workers=self.other_workers,
             allocator_peak_bytes=self.allocator.peak,
         )
+
+    def _of_unknown_compute(self, recording: Recording) -> set[int]:
+        """The models that must compute though no op was seen in them. Without torch, that may be any node."""
+        nodes, paths, computes = recording.nodes, recording.paths, dict(self.stated.computes)
+        with_ops = {at for at, path in enumerate(paths) if path.metering.ops}
+        used_torch = self.saw_tensors or with_ops or any(node.mode for node in nodes)
+        if not used_torch and any(path.metering.calls for path in paths):
+            return {at for at in range(len(nodes)) if computes.get(at) is not False}
+        for at in reversed(range(len(paths))):
+            if at in with_ops:
+                with_ops.add(paths[at].parent)
+        seen = {path.node for at, path in enumerate(paths) if at in with_ops}
+        return {at for at, must in computes.items() if must and at not in seen}

@@ -51,7 +51,7 @@ class StatedCosts:
 
     def __init__(self, nodes: Sequence[Found]) -> None:
         self._nodes, self._adapters = nodes, _Adapters()
-        self.computing_nothing: set[int] = set()  # The nodes whose adapters say so.
+        self.computes: dict[int, bool | None] = {}  # What the adapter of each metered node says.
         self._open: dict[int, tuple[int, Call]] = {}  # With the model's node, by the id of the span.
         self._caches: dict[Found, dict[Any, Any]] = {}
         self._counted: set[int] = set()
@@ -63,8 +63,7 @@ class StatedCosts:
             return
         node = self._nodes[site.node]
         adapter = self._adapters[type(model := node.model())]
-        if adapter.opaque is False:
-            self.computing_nothing.add(site.node)
+        self.computes[site.node] = adapter.computes
         if adapter.ops and span.id not in self._open:
             cache = self._caches.setdefault(node, {})
             self._open[span.id] = site.node, Call(model, site.method, args, kwargs, None, cache)
