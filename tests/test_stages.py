@@ -65,6 +65,13 @@ def test_stages_in_stages_keep_modelkit_s_order(clock):
     assert "The costliest stage is model_a, with 57% of the time." in report.summary(True)
 
 
+def test_the_sentence_does_not_blame_a_stage_for_those_left_out(clock):
+    model = Model(clock, 2)
+    for index in range(60):
+        model = Model(clock, 1, **{f"n{index}x": model})
+    assert "The costliest stage is n0x, with 3% of the time." in record(model, clock).summary(True)
+
+
 def test_many_like_stages_share_a_row(clock):
     forest = Model(clock, **{f"tree{index}": Model(clock, 1) for index in range(20)})
     assert names(record(Model(clock, forest=forest), clock)) == ["Model", "forest", "tree0..19 (x20)"]

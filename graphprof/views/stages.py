@@ -35,18 +35,22 @@ class Outline:
             pending += stage.children
         roots = [top for top in tops if not analysis.apart.issuperset(top.paths)]
         is_one_model = len(roots) == 1 and bool(analysis.recording.nodes[roots[0].nodes[0]].mode)
-        if len(pending) > budget.MAX_ROWS:
-            tops = budget.trim_tree(tops, budget.MAX_ROWS, flat=False)
-        if is_one_model and roots[0] in tops:
+        if is_one_model:
             roots[0].children += _few(_main_blocks(roots[0], self._layers.pop(roots[0])))
             for block in roots[0].children:
                 if not block.is_stage:
                     self._layers[block], block.children = block.children, []
         self._tops = tops
         self.selection = nodes.selection_of(analysis, tops)
+        self._finding = self._costliest()  # Before the budget moves the cost of hidden stages into other rows.
+        if len(self.selection.lines) > budget.MAX_ROWS:
+            self.selection = nodes.selection_of(analysis, budget.trim_tree(tops, budget.MAX_ROWS, flat=False))
 
     def finding(self) -> str:
-        """Names the costliest row, and what in it is costly."""
+        """Names the costliest stage or block, and what in it is costly."""
+        return self._finding
+
+    def _costliest(self) -> str:
         analysis = self._analysis
         metric = METRICS["net_flops" if not analysis.timed else "critical_pct" if analysis.overlaps else "net_pct"]
         lines = [line for line in self.selection.lines if line.entry.kind == "node" and line.share.in_runs]
