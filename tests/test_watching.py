@@ -1,6 +1,7 @@
 """Models that no search finds get their rows by being seen to run."""
 
 import asyncio
+import collections
 import functools
 import sys
 import types
@@ -182,6 +183,36 @@ def test_a_model_built_for_each_request_has_one_row_and_is_freed(clock):
             pipeline.predict(X)
     assert column(profiler.report(), "calls") == dict.fromkeys(["Pipeline", "network", "network.layer"], 40)
     assert (profiler.report().totals.params, profiler.report().totals.macs) == (64, 128)
+
+
+def test_such_models_do_not_add_up_while_they_wait_for_the_collector(clock):
+    def work(x):
+        network = Encoder(clock)
+        waiting.append(network)
+        return network(x)
+
+    pipeline, waiting = Pipeline(work), collections.UserList()  # Out of the reach of naming, as garbage is.
+    with graphprof.Profiler(pipeline, clock=clock) as profiler:
+        for _ in range(5):
+            pipeline.predict(X)
+        with profiler.metering():
+            pipeline.predict(X)
+    assert column(profiler.report(), "calls") == dict.fromkeys(["Pipeline", "network", "network.layer"], 5)
+    assert profiler.report().totals.params == 64
+
+
+@pytest.mark.parametrize("requests", [[[0, 1]] * 3, [[0], [1]] * 3])
+def test_cached_models_that_pass_through_one_variable_all_count(requests):
+    def work(keys):
+        for key in keys:
+            network = load(key)
+            network(X)
+
+    pipeline, load = Pipeline(work), functools.cache(lambda key: Encoder())
+    with graphprof.Profiler(pipeline) as profiler, profiler.metering():
+        for keys in requests:
+            pipeline.predict(keys)
+    assert (profiler.report().totals.params, profiler.report().totals.macs) == (128, 128 * len(requests[0]))
 
 
 def test_requests_that_all_start_before_any_model_runs_do_not_end_the_watch(clock):

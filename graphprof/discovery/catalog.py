@@ -117,10 +117,12 @@ class Catalog:
             owner.declares += (index,)
         self.nodes[index].entries = [Entry(index, ref(holder), method, method)]
 
-    def add_seen(self, caller: int, name: str, model: object, *, is_temporary: bool) -> None:
-        """The next search of `caller` finds it, and no longer the model that was in the same place."""
+    def add_seen(self, caller: int, name: str, model: object, *, is_temporary: bool, replaces: object = None) -> None:
+        """The next search of `caller` finds it, and no longer the model that it `replaces` or whose place it has."""
         node = self.nodes[caller]
-        alive = {key: seen for key, seen in node.seen.items() if seen.model() is not None}
+        alive = {
+            key: seen for key, seen in node.seen.items() if (old := seen.model()) is not None and old is not replaces
+        }
         node.seen = {**alive, id(model) if is_temporary else name: Seen(node.prefix + name, ref(model))}
 
     def search(self) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from graphprof.core.recording import NO_PARENT
 from graphprof.discovery.adapters import ENTRIES
@@ -15,6 +16,7 @@ from graphprof.discovery.places import lasting_place, local_name, owner_of
 from graphprof.patching import lookups, modulecalls
 from graphprof.patching.process import Undo, lock
 from graphprof.tracing.objects import Ref, is_module_class, ref, state_of
+from graphprof.tracing.span import Span
 from graphprof.tracing.tracer import Tracer
 
 WATCHED_RUNS = 20
@@ -38,6 +40,8 @@ class Watch:
         self._tracer, self._catalog, self._catch_up, self._on_found = tracer, catalog, catch_up, on_found
         self._holders: dict[int, tuple[Ref, int]] | None = None  # Each known module by its id, with its node.
         self._refused: dict[int, Ref] = {}
+        self._placeless: dict[Hashable, list[tuple[Ref, Span]]] = {}  # With the root call that each was found in.
+        self._replaced: WeakValueDictionary[int, object] = WeakValueDictionary()
         self._blocks = self._runs_left = 0
         self._stops: list[Undo] = []
 
@@ -63,7 +67,7 @@ class Watch:
 
     def close(self) -> None:
         self._switch()
-        self._holders, self._refused = None, {}
+        self._holders, self._refused, self._placeless = None, {}, {}
 
     def _switch(self, blocks: int = 0) -> None:
         with lock:
@@ -139,7 +143,7 @@ class Watch:
             # The request must go on, even if another thread is changing the model or a part cannot be patched.
             with lock, suppress(RuntimeError, TypeError, ValueError):
                 if self._node_of(module) is None:  # Another thread may have been first.
-                    self._add(model, caller, frames)
+                    self._add(model, caller, frames, [*span.lineage()][-1])
         if self._node_of(module) is None:
             self._refused[id(module)] = ref(module)
             return
@@ -161,10 +165,23 @@ class Watch:
         is_new = is_module_class(type(thing)) and self._node_of(thing) is None
         return is_new and any(inner is module for inner in thing.modules()) and self._catalog.is_new_model(thing)
 
-    def _add(self, model: object, caller: int, frames: Sequence[FrameType]) -> None:
+    def _add(self, model: object, caller: int, frames: Sequence[FrameType], root: Span) -> None:
         catalog = self._catalog
         self._catch_up([at for at, node in enumerate(catalog.nodes) if at == caller or not node.level])
         if self._node_of(model) is None:  # It is in no attribute that has been set since the last search.
             place = lasting_place(model, frames, catalog.searcher.kinds)
-            catalog.add_seen(caller, place or local_name(model, frames), model, is_temporary=place is None)
+            name = place or local_name(model, frames)
+            earlier = None if place else self._made_for_an_earlier_run(model, (caller, name, type(model)), root)
+            catalog.add_seen(caller, name, model, is_temporary=place is None, replaces=earlier)
             self._catch_up([caller])
+
+    def _made_for_an_earlier_run(self, model: object, role: Hashable, root: Span) -> object:
+        """One that had the same role may only be waiting for the collector. If it runs again, it is no such model."""
+        if self._replaced.pop(id(model), None) is model:
+            return None
+        others = [(held, span) for held, span in self._placeless.get(role, ()) if held() is not None]
+        ended = next((pair for pair in others if not pair[1].is_running()), None)
+        self._placeless[role] = [*(pair for pair in others if pair is not ended), (ref(model), root)]
+        if (earlier := ended[0]() if ended else None) is not None:
+            self._replaced[id(earlier)] = earlier
+        return earlier
