@@ -1,6 +1,8 @@
 """What the workers of the process pools in the tests run. A spawned worker imports it."""
 
+import copyreg
 import multiprocessing.pool
+import multiprocessing.queues
 import multiprocessing.reduction
 import os
 import pickle
@@ -10,6 +12,8 @@ import weakref
 
 import torch
 
+from graphprof.remote import tasks
+
 SHARED = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 4))
 loaded = ticks = None
 
@@ -17,6 +21,8 @@ loaded = ticks = None
 def start(shared_ticks):
     global loaded, ticks
     loaded, ticks = torch.nn.Linear(8, 2), shared_ticks
+    tasks.IDLE_S = 3600  # So that no stall of the machine detaches a worker.
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 
 
 def clock():
@@ -59,10 +65,10 @@ _last = {"wrapper": None, "input": lambda: None}
 
 def remembered(x):
     """Whether the model has the wrapper that it had for the last task, and that task's input if it is alive."""
-    wrapper, earlier = id(vars(SHARED)["forward"]), dict(_last)
+    wrapper, earlier = vars(SHARED)["forward"], dict(_last)
     SHARED(x)
     _last.update(wrapper=wrapper, input=weakref.ref(x))
-    return wrapper == earlier["wrapper"], earlier["input"]()
+    return wrapper is earlier["wrapper"], earlier["input"]()
 
 
 def failing(rows):
@@ -72,12 +78,32 @@ def failing(rows):
     raise error
 
 
+class RegisteredError(Exception):
+    """It is pickled as tblib pickles all errors."""
+
+
+copyreg.pickle(RegisteredError, lambda error: (RegisteredError, error.args, vars(error)))
+
+
+def failing_registered(_):
+    raise RegisteredError("no such row")
+
+
+def answer_once(receive, send):
+    send(len(torch.nn.Linear(8, 2)(torch.ones(receive(), 8))))
+
+
+def dispatch_modes():
+    return torch._C._len_torch_dispatch_stack()
+
+
 def unpicklable(_):
     return threading.Lock()
 
 
 def patches(_=None):
     homes = [threading.Thread.start, queue.Queue._put, multiprocessing.pool.Pool.apply_async]
+    homes += [multiprocessing.queues.Queue.put, multiprocessing.process.BaseProcess.start]
     found = [function.__qualname__ for function in homes if hasattr(function, "__wrapped__")]
     found += [] if multiprocessing.reduction.ForkingPickler.loads is pickle.loads else ["loads"]
     return found + [name for name in vars(SHARED) if name == "forward"] + [*vars(SLOW)]

@@ -95,6 +95,7 @@ def application():
 
     @serve.deployment(max_ongoing_requests=1, **options)
     def single(seconds):
+        (folder() / "single began").touch()
         wait_for((folder() / "both sent").exists)
         spend(seconds)
 
@@ -103,6 +104,7 @@ def application():
     class Front:
         def __init__(self, embedder, scorer, single):
             self.embedder, self.scorer, self.single = embedder, scorer, single
+            self.slow, self.items, self.batcher = Slow(), [], None
 
         @api.get("/")
         async def search(self):
@@ -120,6 +122,22 @@ def application():
             responses = self.single.remote(5), self.single.remote(5)
             (folder() / "both sent").touch()
             await asyncio.gather(*responses)
+
+        async def impatient(self):
+            self.left = self.single.remote(2)
+            await asyncio.to_thread(wait_for, (folder() / "single began").exists)
+
+        async def listed(self):
+            self.batcher = self.batcher or asyncio.create_task(self.run_listed())
+            self.items.append(answer := asyncio.Future())
+            await answer
+
+        async def run_listed(self):
+            while True:
+                await asyncio.sleep(0.05)
+                while self.items:
+                    self.slow.predict(1)
+                    self.items.pop().set_result(None)
 
         async def relay(self, deployment, method, *args):
             return await getattr(getattr(self, deployment), method).remote(*args)
@@ -170,6 +188,10 @@ def patches(actor):
     return ours + [repr(each) for each in found if unwrapped(each)[1]]
 
 
+def hold(actor):
+    wait_for((folder() / "released").exists)
+
+
 def check_deployments_are_stages_with_true_times(handle):
     with graphprof.Profiler(handle, clock=clock) as profiler:
         assert [handle.search.remote().result() for _ in range(4)] == [3] * 4
@@ -202,11 +224,33 @@ def check_real_times_add_up(handle):
 
 
 def check_queueing_is_apart_from_work(handle):
-    (folder() / "both sent").unlink(missing_ok=True)
+    def queue_s():
+        (folder() / "both sent").unlink(missing_ok=True)
+        with graphprof.Profiler(handle, clock=clock) as profiler:
+            handle.crowd.remote().result()
+        totals = column(profiler.report(), "total_s")
+        assert (totals["shop"], totals["single"]) == (10, 10)
+        return totals.get("single queue")
+
+    # Now and then the second request is on its way, and so in no queue, while the first one works.
+    assert any(queue_s() == 5 for _ in range(20))
+
+
+def check_a_late_reply_is_a_gap_only_until_it_comes(handle):
+    import pytest
+
+    from graphprof.remote import serve
+
     with graphprof.Profiler(handle, clock=clock) as profiler:
-        handle.crowd.remote().result()
-    totals = column(profiler.report(), "total_s")
-    assert (totals["shop"], totals["single"], totals["single queue"]) == (10, 10, 5)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(serve, "_REPLY_S", 1)
+            profiler.report()  # No patient round is under way after this.
+            next(iter(replicas("single").values())).__ray_call__.remote(hold)
+            try:
+                wait_for(lambda: any("single is late" in gap.text for gap in profiler.report().totals.gaps))
+            finally:
+                (folder() / "released").touch()
+        wait_for(lambda: not any("is late" in gap.text for gap in profiler.report().totals.gaps))
 
 
 def check_metering_counts_each_caller_apart(handle):
@@ -256,6 +300,30 @@ def check_a_request_goes_on_when_nobody_waits(handle):
         (folder() / "both sent").touch()
         report = wait_for(lambda: (report := profiler.report()).totals.runs and report)
     assert (column(report, "total_s")["single"], column(report, "errors"), report.totals.gaps) == (2, {}, ())
+
+
+def check_a_request_whose_work_goes_on_after_its_answer_is_a_gap_until_that_ends(handle):
+    for name in ("both sent", "single began"):
+        (folder() / name).unlink(missing_ok=True)
+    with graphprof.Profiler(handle, clock=clock) as profiler:
+        try:
+            handle.impatient.remote().result()
+            report = profiler.report()
+        finally:
+            (folder() / "both sent").touch()
+        assert report.totals.runs == 0
+        assert "1 of the answered requests" in " ".join(gap.text for gap in report.totals.gaps)
+        report = wait_for(lambda: (report := profiler.report()).totals.runs and report)
+    assert (column(report, "total_s")["single"], report.totals.gaps) == (2, ())
+
+
+def check_a_batcher_that_takes_from_a_list_is_a_gap(handle):
+    def gaps():
+        handle.listed.remote().result()
+        return [(gap.kind, gap.node) for gap in profiler.report().totals.gaps]
+
+    with graphprof.Profiler(handle, clock=clock) as profiler:
+        assert any(gaps() == [("unlinked_worker", "Front.slow")] for _ in range(10))
 
 
 def check_replicas_add_up_and_the_slowest_is_named(handle):
@@ -348,6 +416,9 @@ def main():
     with private_ray():
         from ray import serve
 
+        import graphprof.remote.serve
+
+        graphprof.remote.serve._REPLY_S = graphprof.remote.serve._ATTACH_S = PATIENCE_S
         with socket.create_server(("127.0.0.1", 0)) as free:
             os.environ["SERVED_PORT"] = str(free.getsockname()[1])
         serve.start(http_options={"host": "127.0.0.1", "port": int(os.environ["SERVED_PORT"])})

@@ -302,3 +302,73 @@ def test_a_decorator_still_knows_its_method(clock):
     model = Decorated()
     with graphprof.Profiler(model, clock=clock), graphprof.Profiler(model, clock=clock):
         assert model.predict()
+
+
+def gaps(report):
+    return [(gap.kind, gap.node) for gap in report.totals.gaps]
+
+
+class Listing(Batching):
+    """Its worker looks into a list once a second."""
+
+    def __init__(self, net):
+        self.net, self.items, self.tasks, self.batches = net, [], [], 0
+
+    async def serve(self):
+        while True:
+            await asyncio.sleep(1)
+            if self.items:
+                batch, self.items = self.items, []
+                await self.run(batch)
+
+    async def predict(self):
+        if not self.tasks:
+            self.start()
+        self.items.append(future := asyncio.get_running_loop().create_future())
+        await future
+
+
+@pytest.mark.parametrize("start", ["before", "after", "by the first request"])
+def test_a_worker_that_takes_its_batches_from_a_list_is_a_gap(clock, start):
+    report = load(clock, Listing(Slow(10)), 4, 5, start)
+    assert (report.totals.runs, column(report, "calls")["net"], gaps(report)) == (20, 5, [("unlinked_worker", "net")])
+    assert gaps(load(clock, Batching(Slow(10)), 4, 5, start)) == []
+
+
+def test_compute_behind_a_simple_queue_is_a_lower_bound():
+    service = Threaded(kind=queue.SimpleQueue)
+    with graphprof.Profiler(service) as profiler:
+        with profiler.metering():
+            service.predict(torch.ones(8))
+        gap = profiler.report().totals.gaps[0]
+        assert (gap.kind, gap.node, gap.lower_bounds) == ("unlinked_worker", "net", ("compute", "memory"))
+        profiler.reset()
+        assert ("unlinked_worker", "net") not in gaps(profiler.report())
+
+
+def test_work_that_requests_leave_behind_and_a_model_with_other_users_are_no_gap(clock):
+    class Service:
+        def __init__(self):
+            self.net, self.audit, self.tasks = Slow(1), Slow(0.1), []
+
+        async def afterwards(self):
+            await asyncio.sleep(0.2)
+            await self.audit.predict()
+            await self.audit.predict()
+
+        async def predict(self):
+            await self.net.predict()
+            self.tasks.append(asyncio.create_task(self.afterwards()))
+
+    async def requests():
+        for _ in range(5):
+            await service.predict()
+        await asyncio.gather(*service.tasks)
+
+    async def main():
+        await asyncio.gather(requests(), service.net.predict())
+
+    service = Service()
+    with graphprof.Profiler(service, clock=clock) as profiler:
+        run_in_fake_time(clock, main())
+    assert (column(profiler.report(), "calls"), gaps(profiler.report())) == ({"Service": 5, "net": 6, "audit": 10}, [])

@@ -255,7 +255,8 @@ def test_weights_that_may_have_run_elsewhere_are_not_said_never_to_have_run(kind
         model.jobs.put(False)
         model.thread.join()
     report = profiler.report()
-    assert (found(report), report.totals.unused, report.totals.params) == ([("other_workers", "net")], (), 20)
+    gap = ("other_workers", "net") if kind is Served else ("other_process", "Forking")
+    assert (found(report), report.totals.unused, report.totals.params) == ([gap], (), 20)
     assert set(column(report, "macs").values()) == {None}
     assert "Never ran" not in str(report) and " 0 MACs" not in str(report)
 

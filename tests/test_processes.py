@@ -1,18 +1,24 @@
 import functools
 import gc
+import itertools
 import json
+import logging.handlers
 import multiprocessing
+import os
 import pickle
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 import pooled
 import pytest
 import torch
 from helpers import column
+from pooled import shared as helper_elsewhere
 
 import graphprof
 from graphprof.remote import pools, tasks
 
+KINDS = list(itertools.product(["executor", "pool"], ["fork", "spawn"]))
+PATIENCE_S = 600
 SHARED_MACS = 8 * 8 + 8 * 4
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -21,12 +27,17 @@ def edges(report):
     return {(source, target): calls for source, target, calls in report.graph.edges(data="calls") if calls}
 
 
-def make_pool(kind, method, workers=1):
+def gaps(report):
+    """Without the kind that real times decide."""
+    return [(gap.kind, gap.node) for gap in report.totals.gaps if gap.kind != "unknown_stage"]
+
+
+def make_pool(kind, method, workers=1, **options):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this system cannot {method}")
     context = multiprocessing.get_context(method)
     pooled.ticks = pooled.ticks or multiprocessing.get_context("spawn").Value("q")
-    arguments = {"initializer": pooled.start, "initargs": (pooled.ticks,)}
+    arguments = {"initializer": pooled.start, "initargs": (pooled.ticks,), **options}
     if kind == "executor":
         return ProcessPoolExecutor(workers, mp_context=context, **arguments)
     return context.Pool(workers, **arguments)
@@ -34,11 +45,11 @@ def make_pool(kind, method, workers=1):
 
 def call(pool, function, *args):
     if isinstance(pool, ProcessPoolExecutor):
-        return pool.submit(function, *args).result()
-    return pool.apply(function, args)
+        return pool.submit(function, *args).result(PATIENCE_S)
+    return pool.apply_async(function, args).get(PATIENCE_S)
 
 
-@pytest.fixture(scope="module", params=[("executor", "fork"), ("pool", "fork"), ("executor", "spawn")], ids="-".join)
+@pytest.fixture(scope="module", params=KINDS, ids="-".join)
 def pool(request):
     with make_pool(*request.param) as made:
         call(made, pooled.patches)
@@ -182,8 +193,10 @@ def test_a_worker_that_is_forked_while_attached_is_counted_once_and_left_clean(k
     assert edges(profiler.report())["shared", "model"] == 1
 
 
-def test_a_worker_stays_attached_between_tasks_but_keeps_no_input(pool):
-    report, seen = measured(lambda _: [call(pool, pooled.remembered, torch.ones(8)) for _ in range(3)][1:])
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_a_worker_stays_attached_between_tasks_but_keeps_no_input(pool, is_partial):
+    task = [functools.partial(pooled.remembered, torch.ones(8))] if is_partial else [pooled.remembered, torch.ones(8)]
+    report, seen = measured(lambda _: [call(pool, *task) for _ in range(3)][1:])
     assert seen == [(True, None)] * 2
     assert edges(report)["remembered", "model"] == 6
 
@@ -201,3 +214,145 @@ def test_a_metered_run_that_raised_leaves_its_jobs_out(pool):
         with pytest.raises(AssertionError):
             pipeline.predict()
     assert profiler.report().totals.macs == SHARED_MACS
+
+
+def test_a_spare_layer_beside_a_pool_that_was_followed_is_no_gap(pool):
+    pipeline = Pipeline(lambda _: call(pool, pooled.shared, 1))
+    totals = graphprof.summary(pipeline).totals
+    assert (totals.gaps, totals.unused) == ((), ("head.weight", "head.bias"))
+
+
+def through_a_helper(rows):
+    return helper_elsewhere(rows)
+
+
+class Embedder:
+    def __call__(self, rows):
+        return pooled.shared(rows)
+
+    def embed(self, rows):
+        return helper_elsewhere(rows)
+
+
+@pytest.mark.parametrize(
+    "function", [through_a_helper, Embedder(), Embedder().embed], ids=["plain", "object", "method"]
+)
+def test_a_model_that_a_helper_in_another_module_runs_is_the_one_at_home(function):
+    with make_pool("executor", "fork") as pool:
+        report, _ = measured(lambda _: call(pool, function, 1))
+    assert (column(report, "calls")["model"], report.totals.params) == (2, 72 + 36 + 9)
+    assert report.totals.unused == ("head.weight", "head.bias")
+
+
+def test_an_error_with_a_registered_reducer_is_the_same(pool):
+    def work(_):
+        with pytest.raises(pooled.RegisteredError) as raised:
+            call(pool, pooled.failing_registered, 1)
+        return raised.value.args, vars(raised.value)
+
+    assert measured(work)[1] == (("no such row",), {})
+
+
+def test_a_worker_that_dies_breaks_its_pool_as_always_and_is_a_gap():
+    def work(_):
+        with make_pool("executor", "fork") as pool, pytest.raises(BrokenExecutor):
+            call(pool, pooled.shared, 1), call(pool, os._exit, 1)
+
+    assert gaps(measured(work, runs=1)[0]) == [("other_process", "Pipeline")]
+
+
+def test_cancelled_tasks_leave_no_call_and_no_gap():
+    def work(_):
+        with make_pool("executor", "fork") as pool:
+            with pooled.ticks.get_lock():  # The first task needs it, so the last cannot have started.
+                futures = [pool.submit(pooled.slow, 0) for _ in range(6)]
+                assert futures[-1].cancel()
+            return [future.result(PATIENCE_S) for future in futures[:-1]]
+
+    report, _ = measured(work, runs=1)
+    assert (set(edges(report).values()), gaps(report)) == ({5}, [])
+
+
+def test_workers_that_are_replaced_after_each_task_and_a_map_whose_input_raises():
+    def rows():
+        yield from (1, 2, 3)
+        raise KeyError("no more")
+
+    def work(_):
+        results = pool.imap(pooled.shared, rows())
+        shapes = [results.next(PATIENCE_S) for _ in range(3)]
+        with pytest.raises(KeyError, match="no more"):
+            results.next(PATIENCE_S)
+        return shapes
+
+    with make_pool("pool", "fork", maxtasksperchild=1) as pool:
+        report, result = measured(work, runs=1)
+    assert (result, report.totals.macs) == ([(1, 4), (2, 4), (3, 4)], 6 * SHARED_MACS)
+    assert {edge: calls for edge, calls in edges(report).items() if "Pipeline" in edge} == {("Pipeline", "shared"): 3}
+
+
+def test_a_task_that_ends_after_detaching_gives_its_result(pool):
+    def work(_):
+        if isinstance(pool, ProcessPoolExecutor):
+            return pool.submit(pooled.slow, 0).result
+        return pool.apply_async(pooled.slow, [0]).get
+
+    pipeline = Pipeline(work)
+    with pooled.ticks.get_lock(), graphprof.Profiler(pipeline) as profiler:
+        result = pipeline.predict()
+    assert (result(PATIENCE_S), edges(profiler.report()), call(pool, pooled.patches)) == (0, {}, [])
+
+
+def test_a_worker_that_is_forked_while_metering_does_not_go_on_metering():
+    pipeline = Pipeline(lambda _: call(pool, pooled.shared, 1))
+    with make_pool("executor", "fork") as pool:
+        assert graphprof.summary(pipeline).totals.macs == SHARED_MACS
+        assert call(pool, pooled.dispatch_modes) == 0
+
+
+@pytest.mark.parametrize("means", ["Queue", "JoinableQueue", "SimpleQueue", "Pipe"])
+def test_a_model_behind_a_queue_or_pipe_to_another_process_is_a_gap(means):
+    context = multiprocessing.get_context("fork")
+    if means == "Pipe":
+        ours, theirs = context.Pipe()
+        send, receive, arguments = lambda rows: ours.send(rows), ours.recv, (theirs.recv, theirs.send)
+    else:
+        rows, answers = getattr(context, means)(), context.SimpleQueue()
+        send, receive, arguments = lambda count: rows.put(count), answers.get, (rows.get, answers.put)
+    worker = context.Process(target=pooled.answer_once, args=arguments, daemon=True)
+    worker.start()
+    pipeline = Pipeline(lambda own: (send(3), own.head(torch.ones(receive(), 8))))
+    with graphprof.Profiler(pipeline) as profiler, profiler.metering():
+        pipeline.predict()
+    worker.join()
+    report = profiler.report()
+    assert (gaps(report), report.totals.macs, report.totals.lower_bound) == ([("other_process", "Pipeline")], 24, True)
+
+
+def test_work_that_joblib_gives_to_processes_is_a_gap():
+    loky = pytest.importorskip("joblib.externals.loky")
+    with loky.ProcessPoolExecutor(1) as pool:
+        report, result = measured(lambda _: pool.submit(abs, -1).result(PATIENCE_S), runs=1)
+    assert (result, gaps(report)) == (1, [("other_process", "Pipeline")])
+
+
+def test_a_data_loader_that_feeds_the_model_and_logging_through_a_queue_are_no_gap():
+    records, log = multiprocessing.get_context("fork").Queue(), logging.Logger("requests")
+    log.addHandler(logging.handlers.QueueHandler(records))
+    pipeline = Pipeline(lambda own: (log.warning("began"), own.model(batch)))
+    loader = torch.utils.data.DataLoader(torch.ones(4, 8), 2, num_workers=1, multiprocessing_context="fork")
+    with graphprof.Profiler(pipeline) as profiler, profiler.metering():
+        for batch in loader:  # noqa: B007
+            pipeline.predict()
+    assert [records.get(timeout=PATIENCE_S).message for _ in range(2)] == ["began"] * 2
+    totals = profiler.report().totals
+    assert (totals.gaps, totals.macs, totals.unused) == ((), 2 * SHARED_MACS, ("head.weight", "head.bias"))
+
+
+def test_weights_that_a_child_may_have_used_for_unseen_reasons_are_a_gap():
+    context = multiprocessing.get_context("fork")
+    go = context.Event()
+    child = context.Process(target=go.wait, daemon=True)
+    child.start()
+    pipeline = Pipeline(lambda own: (go.set(), child.join(), own.model(torch.ones(8))))
+    assert gaps(graphprof.summary(pipeline)) == [("other_workers", "head")]

@@ -13,6 +13,12 @@ import served
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="ray is not installed")
+# Ray's own limits on starting up are too short for a busy machine, and it must not kill a worker to free memory.
+PATIENT = {
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_memory_monitor_refresh_ms": "0",
+}
 
 
 def run(*arguments, folder):
@@ -23,7 +29,7 @@ def run(*arguments, folder):
         process = subprocess.Popen(
             [sys.executable, *arguments],
             cwd=folder,
-            env=environment,
+            env={**environment, **PATIENT},
             stdout=output,
             stderr=output,
             start_new_session=True,

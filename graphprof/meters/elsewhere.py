@@ -12,19 +12,28 @@ try:
 except ImportError:  # Windows
     resource = None  # type: ignore[assignment]
 
+_explanations = 0
+
+
+def explain_children() -> None:
+    """Tell the open blocks why child processes are busy: their work was followed, or is not the model's."""
+    global _explanations
+    _explanations += 1
+
 
 class OtherWorkers:
     """Made as a metering block begins. `is_model` tells the watched models from other objects."""
 
     def __init__(self, is_model: Callable[[object], bool]) -> None:
         self._is_model = is_model
-        self._children = _work_of_children()
+        self._children, self._explanations = _work_of_children(), _explanations
 
     def may_have_run(self) -> bool:
-        """Whether a child process has done any work since, or a model keeps a thread of its own."""
+        """Whether a child process has done unexplained work since, or a model keeps a thread of its own."""
         others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
         owners = [getattr(getattr(thread, "_target", None), "__self__", thread) for thread in others]
-        return any(map(self._is_model, owners)) or _work_of_children() != self._children
+        is_unexplained = self._explanations == _explanations and _work_of_children() != self._children
+        return is_unexplained or any(map(self._is_model, owners))
 
 
 def _work_of_children() -> object:

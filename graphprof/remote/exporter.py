@@ -112,6 +112,9 @@ class Exporter(Attachment):
             name, self._outbox.has_overflowed = self.catalog.nodes[0].name, False
             text = f"{name} made more than {MOST_SPANS:,} calls before they were collected: record fewer layers."
             self.gaps.add(Gap("calls_dropped", name, text, ("time",)))
+        calls, unlinked = ((span.route.node, 1) for span, *_ in finished), self.tracer.unlinked
+        self.gaps.update(unlinked.gaps(calls, lambda node: self.catalog.nodes[node].name))
+        unlinked.reset()
         jobs: dict[int, Job] = {}
         for span, start, end, flags in finished:
             job = jobs.get(span.run.id) or jobs.setdefault(span.run.id, Job())

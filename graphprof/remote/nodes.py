@@ -33,7 +33,7 @@ class RemoteNodes:
 
     def reset(self) -> None:
         self._weights: dict[str, Weight] = {}
-        self._attention = False
+        self._attention = self._other_workers = False
         self._outside_ops: set[str] = set()
 
     def add(self, name: str, type_name: str) -> int:
@@ -57,7 +57,9 @@ class RemoteNodes:
         for index, node in enumerate(nodes[1:], 1):
             above = declarers[index] if declarers.get(index, index) < index else 0
             name = _renamed(node.name, f"{nodes[above].name}.", at_home[places[above]].prefix)
-            same = lookup(node.name) if places[above] in self._described else self._catalog.by_name.get(name)
+            same = None if places[above] in self._described else self._catalog.by_name.get(name)
+            if same is None or same in self._described:
+                same = lookup(node.name)
             places.append(same if same is not None and at_home[same].type == node.type else self.add(name, node.type))
         for node, place in zip(nodes, places, strict=True):
             if node.type != DEPLOYMENT and (known := self._described.get(place)):
@@ -68,6 +70,7 @@ class RemoteNodes:
         for weight in recording.weights or ():
             self._add_weight(weight, nodes, places)
         self._attention |= recording.attention
+        self._other_workers |= recording.other_workers
         self._outside_ops.update(recording.outside_ops)
         names = {node.name: at_home[place].name for node, place in zip(nodes, places, strict=True)}
         return places, [replace(gap, node=names.get(gap.node, "")) for gap in recording.gaps]
@@ -100,6 +103,7 @@ class RemoteNodes:
             nodes=tuple(nodes),
             weights=None if recording.weights is None else (*weights, *remote.values()),
             attention=recording.attention or self._attention,
+            other_workers=recording.other_workers or self._other_workers,
             outside_ops=tuple(sorted({*recording.outside_ops, *self._outside_ops})),
         )
 

@@ -9,20 +9,22 @@ import pickle
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from concurrent.futures import process
+from concurrent.futures import Future, process
 from contextlib import suppress
 from contextvars import ContextVar
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from graphprof.core.recording import Gap, Run, Timing
 from graphprof.discovery.functions import FUNCTION_CALL, name_of
+from graphprof.meters.elsewhere import explain_children
 from graphprof.options import Options
 from graphprof.patching.process import Shared, Undo, patch_everywhere
+from graphprof.remote import unfollowed
 from graphprof.remote.collector import Collector, Source
 from graphprof.remote.export import portable
+from graphprof.remote.names import TaskNames
 from graphprof.remote.tasks import Parcel, Task, Traced
 from graphprof.tracing.batches import Worker, running
 from graphprof.tracing.objects import Function
@@ -30,6 +32,7 @@ from graphprof.tracing.span import ROOT, Span, Track
 from graphprof.tracing.tracer import next_id
 
 _MOST_SOURCES = 1_000
+_RERAISES = vars(multiprocessing.pool)["_helper_reraises_exception"]  # A map's task for an error in its input.
 
 
 class _Caller(NamedTuple):
@@ -48,18 +51,22 @@ class PoolCollector(Collector):
         _collectors.append(self)
         self._undo.callback(_collectors.remove, self)
 
-    def caller(self, pool: object, workers: int) -> _Caller | None:
+    def sender(self) -> Span | None:
         """None outside any call, and while `profile` times the model without wrappers."""
         span = self.tracer.current.get()
         if isinstance(span, Worker):
             span = next(iter(batch.waiters()), span.outer) if (batch := span.current_batch()) else span.outer
-        if (caller := running(span)) is None or any(root in self._unpatched for root in self.catalog.roots):
+        return None if any(root in self._unpatched for root in self.catalog.roots) else running(span)
+
+    def caller(self, pool: object, workers: int) -> _Caller | None:
+        if (span := self.sender()) is None:
             return None
-        return _Caller(self, caller, Track("", -1, 0, id(pool), workers, self.tracer.host()))
+        return _Caller(self, span, Track("", -1, 0, id(pool), workers, self.tracer.host()))
 
     def deliver(self, caller: _Caller, task: Task, parcel: Parcel) -> None:
         now_ns, (_, parent, queue) = self.tracer.host(), caller
         source, export = self._source(task, parcel), parcel.export
+        explain_children()
         # What a worker's own threads call outside any task is no work for this caller.
         roots = {run: [call for call in job.calls if call.flags & ROOT] for run, job in export.jobs.items()}
         jobs = [job for run, job in export.jobs.items() if not any(source.paths[c.path].node for c in roots[run])]
@@ -82,22 +89,16 @@ class PoolCollector(Collector):
         if parcel.is_lasting and (known := self._sources.get(parcel.pid)) and known[0] == parcel.description:
             return known[1]
         function = vars(holder := task.holder())[FUNCTION_CALL]
-        names = SimpleNamespace(**{**getattr(function, "__globals__", {}), **vars(holder)})
         source = Source(f"process {parcel.pid}", self.remote.add(name_of(function), "job"))
-        self.describe(source, pickle.loads(parcel.description), functools.partial(self._node_at, names))
+        self.describe(source, pickle.loads(parcel.description), TaskNames(self.catalog, holder).node_at)
         if len(self._sources) >= _MOST_SOURCES:
             self._sources = {}
         self._sources[parcel.pid] = parcel.description, source
         return source
 
-    def _node_at(self, names: object, path: str) -> int | None:
-        """A worker's model is a copy of the one that the same name leads to here."""
-        model = self.catalog.searcher.follow(names, path)
-        return None if model is None else self.catalog.index_of(model)
-
-    def note_missing(self, caller: _Caller, cause: str) -> None:
-        name = self.catalog.nodes[caller.span.route.node].name
-        text = f"A task that {name} gave to another process could not be recorded there ({cause})."
+    def note_missing(self, sender: Span, cause: str) -> None:
+        name = self.catalog.nodes[sender.route.node].name
+        text = f"What {name} gave to another process could not be recorded there ({cause})."
         self.gaps.add(Gap("other_process", name, text, ("parameters", "compute", "memory")))
 
     def timed(self, *, with_timeline: bool = True) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
@@ -126,6 +127,15 @@ def _close_inherited(tracers: Collection[int]) -> None:
             collector.close()
 
 
+def _note_unfollowed(means: str) -> None:
+    senders = [(each, span) for each in _collectors[:] if (span := each.sender())]
+    if means != unfollowed.DATA_LOADER:
+        for collector, span in senders:
+            collector.note_missing(span, f"it went by {means}: use a process pool, or profile it there and merge()")
+    elif not senders:  # It only feeds the model.
+        explain_children()
+
+
 def _deliver(token: int, parcel: Parcel | str, value: object) -> object:
     if (sent := _sent.pop(token, None)) is None:
         return value
@@ -134,11 +144,11 @@ def _deliver(token: int, parcel: Parcel | str, value: object) -> object:
     for caller in [caller for caller in callers if caller.collector.tracer.active]:
         try:
             if isinstance(parcel, str):
-                caller.collector.note_missing(caller, parcel)
+                caller.collector.note_missing(caller.span, parcel)
             else:
                 caller.collector.deliver(caller, task, parcel)
         except Exception as error:  # It would break the pool.
-            caller.collector.note_missing(caller, repr(error))
+            caller.collector.note_missing(caller.span, repr(error))
     return value
 
 
@@ -148,9 +158,9 @@ def _callers(pool: Any) -> list[_Caller]:
     return [] if in_process else [caller for each in _collectors[:] if (caller := each.caller(pool, workers))]
 
 
-def _traced(task: Task, callers: list[_Caller], result: object) -> Any:
+def _traced(token: int, task: Task, callers: list[_Caller], result: object) -> Any:
     """The callers are kept until the outcome comes, or until `result`, which the pool keeps for it, is gone."""
-    token, tracers = next_id(), tuple(caller.collector.tracer.id for caller in callers)
+    tracers = tuple(caller.collector.tracer.id for caller in callers)
     _sent[token] = callers, task, weakref.finalize(result, _sent.pop, token, None)
     options, is_metered = callers[0].collector.options, any(caller.span.run.listener for caller in callers)
     prepare, deliver = functools.partial(_close_inherited, tracers), functools.partial(_deliver, token)
@@ -158,7 +168,15 @@ def _traced(task: Task, callers: list[_Caller], result: object) -> Any:
 
 
 class _Anchor:
-    """It lives as long as the future or result that it is given to."""
+    """It stands for a result that has yet to be made."""
+
+
+def _on_done(token: int, anchor: _Anchor, future: Future[object]) -> None:
+    """An outcome that came has been delivered by now."""
+    if not future.cancelled():
+        _deliver(token, f"its outcome was a {type(future.exception()).__name__} without the worker's record", None)
+    elif sent := _sent.pop(token, None):
+        sent[2].detach()
 
 
 def _submit(original: Function) -> Function:
@@ -166,13 +184,13 @@ def _submit(original: Function) -> Function:
     def submit(pool: object, /, *args: Any, **kwargs: Any) -> object:
         if not (args and (callers := _callers(pool))):
             return original(pool, *args, **kwargs)
-        traced = _traced(Task(args[0], args[1:], kwargs), callers, anchor := _Anchor())
-        token = _submitting.set([caller.collector.tracer.id for caller in callers])
+        traced = _traced(token := next_id(), Task(args[0], args[1:], kwargs), callers, anchor := _Anchor())
+        outer = _submitting.set([caller.collector.tracer.id for caller in callers])
         try:
             future = original(pool, traced, *args[1:], **kwargs)
         finally:
-            _submitting.reset(token)
-        _anchors[future] = anchor
+            _submitting.reset(outer)
+        future.add_done_callback(functools.partial(_on_done, token, anchor))
         return future
 
     return submit
@@ -183,9 +201,8 @@ def _apply_async(original: Function) -> Function:
     def apply_async(pool: object, func: object, args: Any = (), kwds: Any = {}, *more: Any, **named: Any) -> object:  # noqa: B006
         if not (type(args) in (tuple, list) and (callers := _callers(pool))):
             return original(pool, func, args, kwds, *more, **named)
-        result = original(
-            pool, _traced(Task(func, args, kwds), callers, anchor := _Anchor()), args, kwds, *more, **named
-        )
+        traced = _traced(next_id(), Task(func, args, kwds), callers, anchor := _Anchor())
+        result = original(pool, traced, args, kwds, *more, **named)
         _anchors[result] = anchor
         return result
 
@@ -196,8 +213,10 @@ def _task_generation(original: Function) -> Function:
     """Every kind of map makes its tasks with this, and the pool's own thread then draws them."""
 
     def traced(tasks: Iterable[Any], callers: list[_Caller], result: object) -> Iterator[object]:
-        for job, index, *task in tasks:
-            yield job, index, _traced(Task(*task), callers, result), *task[1:]
+        for job, index, function, *arguments in tasks:
+            if function is not _RERAISES:
+                function = _traced(next_id(), Task(function, *arguments), callers, result)
+            yield job, index, function, *arguments
 
     @functools.wraps(original)
     def _guarded_task_generation(pool: Any, job: int, *args: object) -> object:
@@ -218,6 +237,7 @@ def _apply() -> list[Undo]:
         patch_everywhere(process.ProcessPoolExecutor, "submit", _submit),
         patch_everywhere(multiprocessing.pool.Pool, "apply_async", _apply_async),
         patch_everywhere(multiprocessing.pool.Pool, "_guarded_task_generation", _task_generation),
+        *unfollowed.watch(_note_unfollowed),
     ]
 
 

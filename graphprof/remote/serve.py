@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from msgspec.structs import replace
 from ray.exceptions import RayActorError, RayError
 from ray.serve.context import _get_global_client
 
@@ -26,7 +27,7 @@ from graphprof.remote.export import Context, portable
 from graphprof.remote.exporter import Hop
 from graphprof.remote.handles import Handles, Request
 from graphprof.remote.nodes import DEPLOYMENT
-from graphprof.remote.stitching import DRIVER, Replica, Stitcher
+from graphprof.remote.stitching import DRIVER, PATIENCE, Replica, Stitcher
 from graphprof.tracing import span as spans
 from graphprof.tracing.batches import running
 from graphprof.tracing.objects import Function
@@ -36,6 +37,7 @@ from graphprof.tracing.tracks import current_track
 
 ROUND_S = 1.0
 _REPLY_S, _ATTACH_S = 10, 120
+_LATE = "is late with its calls, so requests may be missing"
 
 
 class _Actor:
@@ -170,9 +172,12 @@ class ServeCollector(Collector):
                 actor.asked = actor.handle.__ray_call__.remote(in_replica.exchange, self._key, options, wants_weights)
         asked = [actor.asked for actor in self._actors.values()]
         ready, late = ray.wait(asked, num_returns=len(asked), timeout=timeout_s) if asked else ([], [])
+        self.gaps.difference_update(
+            [gap for gap in list(self.gaps) if _LATE in gap.text]
+        )  # A late reply loses nothing.
         for name, actor in list(self._actors.items()):
             if actor.asked not in ready:
-                self._note(actor, "was late with its calls, so requests may be missing")
+                self._note(actor, _LATE)
                 continue
             reference, actor.asked = actor.asked, None
             try:
@@ -222,7 +227,11 @@ class ServeCollector(Collector):
             for deployment in deployments:
                 details = _slowest([replica for replica in self._replicas if replica.root == deployment])
                 self.remote.amend(deployment, details=details)
-            return super().recording(timings, timeline)
+            recording = super().recording(timings, timeline)
+            if waiting := sum(sent.rounds >= PATIENCE for sent in list(self._sent.values())):
+                text = f"{waiting:,} of the answered requests are left out, since work that they began had not ended."
+                return replace(recording, gaps=(*recording.gaps, Gap("replica", "", text)))
+            return recording
 
     def reset(self) -> None:
         with self._collecting:
@@ -241,17 +250,17 @@ class ServeCollector(Collector):
         finally:
             super().detach()
 
-    def _leave(self, timeout_s: float = _REPLY_S) -> None:
+    def _leave(self, *, wait: bool = True) -> None:
         """Stop collecting, and take the patches off the replicas."""
         self._stopped.set()
         with self._collecting, suppress(RayError):
             actors, self._actors = self._actors.values(), {}
             if actors and ray.is_initialized():
                 asked = [actor.handle.__ray_call__.remote(in_replica.remove, self._key) for actor in actors]
-                ray.wait(asked, num_returns=len(asked), timeout=timeout_s)
+                ray.wait(asked, num_returns=len(asked), timeout=_REPLY_S if wait else 0)
 
     def close(self) -> None:
-        self._leave(0)  # The profiler has been dropped, perhaps by the collector in any thread.
+        self._leave(wait=False)  # The profiler has been dropped, perhaps by the collector in any thread.
         super().close()
 
 

@@ -17,7 +17,7 @@ from graphprof.tracing.span import FAILED, NEW_TRACK, NO_TRACK, ROOT, UNTIMED, R
 from graphprof.tracing.tracer import next_id
 
 DRIVER = "driver"
-_PATIENCE = 2  # A job that has answered is in the next round of exports at the latest.
+PATIENCE = 2  # A job that has answered is in the next round of exports at the latest.
 
 Key = tuple[str, int]  # A process, and one of its runs or hops.
 
@@ -87,7 +87,7 @@ class Stitcher:
             held.rounds += is_whole
         for held in closed:
             if held.job.context:
-                if held.rounds > _PATIENCE and not self._is_alive(held.job.context.process, held.job.context.run):
+                if held.rounds > PATIENCE and not self._is_alive(held.job.context.process, held.job.context.run):
                     self._drop(held)
             elif self._is_complete(held):
                 self._add_from_outside(held)
@@ -110,7 +110,7 @@ class Stitcher:
 
     def has_answer(self, hop: Key, rounds: int) -> bool:
         """Whether all that a hop led to has come, or never will, `rounds` after it ended."""
-        return self._is_complete(self._answers[hop]) if hop in self._answers else rounds >= _PATIENCE
+        return self._is_complete(self._answers[hop]) if hop in self._answers else rounds >= PATIENCE
 
     def add_from_driver(self, hop: Hop, deployment: int, is_metered: bool) -> None:
         """The hop is the span of the application's call."""

@@ -6,6 +6,7 @@ outcome, so neither the pool's own code nor the user's ever sees it.
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import multiprocessing.pool
 import os
@@ -71,6 +72,12 @@ class Parcel(NamedTuple):
     began_ns: int  # When the worker took the task.
 
 
+def _function_in(holder: object) -> Any:
+    """A partial is new with each task, but its function is not. Its arguments are in the holder, as the task's are."""
+    function = vars(holder)[FUNCTION_CALL]
+    return function.func if type(function) is functools.partial else function
+
+
 class _Attached(Exporter):
     """It stays on while tasks for one function and profiler follow each other, since attaching takes milliseconds.
 
@@ -80,18 +87,19 @@ class _Attached(Exporter):
     waiting: _Attached | None = None  # The one that is between two tasks.
 
     def __init__(self, holder: object, key: Hashable, options: Options) -> None:
-        function = vars(holder)[FUNCTION_CALL]
+        function = _function_in(holder)
         super().__init__(holder, name_of(function), options)
         self._key, self._thread, self._pickled = key, threading.get_ident(), b""
         self.is_expected = False  # The task that is being unpickled is a traced one.
         # Models that come with a task are new objects each time.
-        self._globals = set(vars(holder_of(function))) - set(function.__code__.co_varnames) if key else set()
+        own = {FUNCTION_CALL, *function.__code__.co_varnames} if key else None
+        self._globals = vars(holder_of(function)).keys() - own if own else set()
         heads = {self.catalog.nodes[child].name.partition(".")[0] for child in self.catalog.nodes[0].declares}
         self.is_lasting = bool(key) and heads <= self._globals
 
     @classmethod
     def for_task(cls, holder: object, profilers: Hashable, options: Options) -> _Attached:
-        function = vars(holder)[FUNCTION_CALL]
+        function = _function_in(holder)
         key = (profilers, function) if type(function) is FunctionType else None
         with lock:
             last, cls.waiting = cls.waiting, None
@@ -108,8 +116,8 @@ class _Attached(Exporter):
         return attached
 
     def _brings_models(self, holder: object) -> bool:
-        arguments = (value for name, value in vars(holder).items() if name not in self._globals)
-        return any(map(self.catalog.searcher.is_model, arguments))
+        arguments = vars(holder).keys() - self._globals - {FUNCTION_CALL}
+        return any(self.catalog.searcher.is_model(vars(holder)[name]) for name in arguments)
 
     def _start(self) -> None:
         self.patch()
@@ -228,4 +236,6 @@ class _Outcome:
             self.value = vars(error).pop("__reduce_ex__") and error
             return self.__reduce__()
 
-        vars(error)["__reduce_ex__"] = reduce_once
+        # A registered reducer, such as tblib's, comes first and would try to pickle ours.
+        if type(error) not in copyreg.dispatch_table and type(error) not in vars(ForkingPickler)["_extra_reducers"]:
+            vars(error)["__reduce_ex__"] = reduce_once

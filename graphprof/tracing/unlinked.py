@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 
-from graphprof.core.recording import Figures, Gap, Recording
+from graphprof.core.recording import Figures, Gap
 from graphprof.tracing.batches import running
 from graphprof.tracing.paths import Site
 from graphprof.tracing.span import OPEN, ROOT, Span
@@ -15,12 +16,12 @@ class UnlinkedCalls:
 
     def __init__(self) -> None:
         self.request: Span | None = None  # The latest.
+        self._last: dict[int, tuple[int, int]] = {}  # By node: the ids of the parent, and of the request in progress.
         self.reset()
 
     def reset(self) -> None:
-        self._counts: Counter[int] = Counter()  # By node, as are the next two.
-        self._metered: set[int] = set()
-        self._last: dict[int, tuple[int, int]] = {}  # The ids of the parent, and of the request in progress.
+        self._counts: Counter[int] = Counter()
+        self._metered: set[int] = set()  # The nodes that had such a call during a metered request.
 
     def on_start(self, site: Site, span: Span) -> None:
         """For a span whose parent is not open."""
@@ -42,13 +43,13 @@ class UnlinkedCalls:
         if request.run.listener:
             self._metered.add(site.node)
 
-    def gaps(self, recording: Recording) -> list[Gap]:
-        """A model that the requests mostly call themselves merely has other users too."""
+    def gaps(self, all_calls: Iterable[tuple[int, int]], name_of: Callable[[int], str]) -> list[Gap]:
+        """all_calls: nodes, with numbers of timed calls. One that the requests mostly call has merely other users."""
         calls: Counter[int] = Counter()
-        for path in recording.paths if self._counts else ():
-            calls[path.node] += path.timing.calls
+        for node, count in all_calls if self._counts else ():
+            calls[node] += count
         nodes = [node for node, count in dict(self._counts).items() if 0 < calls[node] <= 2 * count]
-        return [_gap(recording.nodes[node].name, node in self._metered) for node in sorted(nodes)]
+        return [_gap(name_of(node), node in self._metered) for node in sorted(nodes)]
 
 
 def _gap(name: str, was_metered: bool) -> Gap:
