@@ -186,34 +186,24 @@ class Attachment:
     @contextmanager
     def metering(self, *, watch: bool = True) -> Iterator[None]:
         """watch: give rows to the models that run in it and that no search has found."""
-        import torch
-
-        from graphprof.meters.elsewhere import OtherWorkers
         from graphprof.meters.meter import Meter
         from graphprof.meters.session import Session
-        from graphprof.meters.unseen import on_exports
 
         if self.tracer.listener():
             yield
             return
         with lock:
             meter = self._meter = self._meter or Meter(self.catalog.nodes, self.catalog.roots, self.tracer.paths)
-        meter.allocator.begin()
-        workers = OtherWorkers(lambda thing: self.catalog.index_of(thing) is not None)
-        torch.clear_autocast_cache()  # A cached cast would hide that its parameter is used.
         session = Session(meter, self.tracer.current, self._options.scan_budget, self.watch.on_stray if watch else None)
-        with self.watch.block() if watch else nullcontext(), self.tracer.listening(session):
-            meter.open_blocks += 1
-            stop_exports = on_exports(session.on_export)
+        with (
+            self.watch.block() if watch else nullcontext(),
+            self.tracer.listening(session),
+            meter.block(session.on_export, lambda thing: self.catalog.index_of(thing) is not None),
+        ):
             try:
                 yield
             finally:
-                stop_exports()
                 self._weigh_if_metering()
-                meter.open_blocks -= 1
-                meter.other_workers |= workers.may_have_run()
-                if not meter.open_blocks:
-                    meter.stated.release()
 
     @property
     def meter(self) -> Meter:

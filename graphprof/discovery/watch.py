@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
@@ -19,6 +19,7 @@ from graphprof.tracing.objects import Ref, is_module_class, ref, state_of
 from graphprof.tracing.span import Span
 from graphprof.tracing.tracer import Tracer
 
+_Role = tuple[int, str, type]  # A caller, the name of its variable, and the class of what that held.
 WATCHED_RUNS = 20
 _PACKED = ("torch.ao.", "torch.jit.")  # Their weights are not parameters.
 
@@ -40,7 +41,7 @@ class Watch:
         self._tracer, self._catalog, self._catch_up, self._on_found = tracer, catalog, catch_up, on_found
         self._holders: dict[int, tuple[Ref, int]] | None = None  # Each known module by its id, with its node.
         self._refused: dict[int, Ref] = {}
-        self._placeless: dict[Hashable, list[tuple[Ref, Span]]] = {}  # With the root call that each was found in.
+        self._placeless: dict[_Role, list[tuple[Ref, Span]]] = {}  # With the root call that each was found in.
         self._replaced: WeakValueDictionary[int, object] = WeakValueDictionary()
         self._blocks = self._runs_left = 0
         self._stops: list[Undo] = []
@@ -175,7 +176,7 @@ class Watch:
             catalog.add_seen(caller, name, model, is_temporary=place is None, replaces=earlier)
             self._catch_up([caller])
 
-    def _made_for_an_earlier_run(self, model: object, role: Hashable, root: Span) -> object:
+    def _made_for_an_earlier_run(self, model: object, role: _Role, root: Span) -> object:
         """One that had the same role may only be waiting for the collector. If it runs again, it is no such model."""
         if self._replaced.pop(id(model), None) is model:
             return None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -14,10 +16,11 @@ from graphprof.core.recording import Gap, Metering, Recording, Weight
 from graphprof.discovery.nodes import Found
 from graphprof.meters.allocator import AllocatorPeak
 from graphprof.meters.dispatch import unwatched
+from graphprof.meters.elsewhere import OtherWorkers
 from graphprof.meters.mixtures import Choices
 from graphprof.meters.stated import StatedCosts
 from graphprof.meters.tally import MeteredRun
-from graphprof.meters.unseen import UnseenWork
+from graphprof.meters.unseen import OnExport, UnseenWork, on_exports
 from graphprof.meters.weights import census, weight_ids
 from graphprof.tracing.paths import PathTable
 
@@ -47,6 +50,23 @@ class Meter:
         self.unseen = UnseenWork(self._nodes)
         self.gaps: list[Gap] = []
         self.expect_weights()
+
+    @contextmanager
+    def block(self, on_export: OnExport, is_model: Callable[[object], bool]) -> Iterator[None]:
+        """What each metering block needs besides its session."""
+        self.allocator.begin()
+        workers = OtherWorkers(is_model)
+        torch.clear_autocast_cache()  # A cached cast would hide that its parameter is used.
+        stop_exports = on_exports(on_export)
+        self.open_blocks += 1
+        try:
+            yield
+        finally:
+            stop_exports()
+            self.open_blocks -= 1
+            self.other_workers |= workers.may_have_run()
+            if not self.open_blocks:
+                self.stated.release()
 
     def expect_weights(self, new: Sequence[Found] = ()) -> None:
         """The parameters of `new` nodes are unused, though they may have the ids of freed ones."""

@@ -110,11 +110,4 @@ _patches = Shared(
 
 def on_exports(listener: OnExport) -> Undo:
     """Tell it of each tensor whose memory is handed out, and by which method. Triton asks for `data_ptr`."""
-    release = _patches.use()
-    _listeners.append(listener)
-
-    def undo() -> None:
-        _listeners.remove(listener)
-        release()
-
-    return undo
+    return _patches.use_for(_listeners, listener)

@@ -40,11 +40,4 @@ _patches = Shared(_install_all)
 
 
 def observe(observer: Observer) -> Undo:
-    _observers.append(observer)
-    release = _patches.use()
-
-    def undo() -> None:
-        _observers.remove(observer)
-        release()
-
-    return undo
+    return _patches.use_for(_observers, observer)

@@ -71,14 +71,7 @@ _patches = Shared(lambda: [around_compiles(_hidden), when_imported(_MODULES, _in
 
 def observe(observer: Observer) -> Undo:
     """It is told nothing while compiled code would notice, nor after a compile until `resume` is called."""
-    _observers.append(observer)
-    release = _patches.use()
-
-    def undo() -> None:
-        _observers.remove(observer)
-        release()
-
-    return undo
+    return _patches.use_for(_observers, observer)
 
 
 def resume() -> None:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import TypeVar
 
 from graphprof.tracing.objects import Function
 
+T = TypeVar("T")
 Undo = Callable[[], None]
 lock = threading.RLock()  # Held while anything is patched or unpatched.
 MISSING = object()
@@ -52,6 +54,17 @@ class Shared:
                     self._applied.callback(undo)
             self._users += 1
         return self._release
+
+    def use_for(self, observers: list[T], observer: T) -> Undo:
+        """For patches that tell some `observers`. This one is among them from before they go on."""
+        observers.append(observer)
+        release = self.use()
+
+        def undo() -> None:
+            observers.remove(observer)
+            release()
+
+        return undo
 
     def _release(self) -> None:
         with lock:
