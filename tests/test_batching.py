@@ -372,3 +372,36 @@ def test_work_that_requests_leave_behind_and_a_model_with_other_users_are_no_gap
     with graphprof.Profiler(service, clock=clock) as profiler:
         run_in_fake_time(clock, main())
     assert (column(profiler.report(), "calls"), gaps(profiler.report())) == ({"Service": 5, "net": 6, "audit": 10}, [])
+
+
+def test_a_long_wait_for_a_batch_to_fill_is_no_unknown_stage(clock):
+    class Net(torch.nn.Linear):
+        async def predict(self, batch):
+            await asyncio.sleep(1)
+            self(torch.ones(len(batch), 8))
+
+    async def main():
+        with graphprof.Profiler(service, clock=clock) as profiler:
+            await asyncio.gather(*(service.predict() for _ in range(4)))
+            with profiler.metering():
+                await service.predict()
+        service.tasks[0].cancel()
+        return profiler.report()
+
+    service = Batching(Net(8, 8))
+    report = run_in_fake_time(clock, main())
+    assert (column(report, "net_s")["Batching"], report.totals.macs, gaps(report)) == (8, 64, [])
+
+
+def test_a_slow_stage_that_makes_ordinary_calls_is_still_unknown(clock):
+    class Net(torch.nn.Linear):
+        def predict(self, x):
+            clock.spend(0.1)
+            return self(x)
+
+    model = Model(clock, 1, net=Net(4, 4))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model.predict(torch.ones(4))
+        with profiler.metering():
+            model.predict(torch.ones(4))
+    assert gaps(profiler.report()) == [("unknown_stage", "Model")]

@@ -150,7 +150,16 @@ def _unknown_stages(sums: Sums) -> list[Gap]:
 
 def _is_slow_without_ops(sums: Sums, node: int) -> bool:
     meterings = [sums.meterings[path] for path in sums.paths_of[node]]
-    return any(m.calls for m in meterings) and not any(m.ops for m in meterings) and _is_slow(sums, node)
+    has_no_ops = any(m.calls for m in meterings) and not any(m.ops for m in meterings)
+    return has_no_ops and not _waits_for_workers(sums, node) and _is_slow(sums, node)
+
+
+def _waits_for_workers(sums: Sums, node: int) -> bool:
+    """Then its own time is a batcher's window, or a pool's queue and pickling."""
+    children = [child for path in sums.paths_of[node] for child in sums.children[path]]
+    # Callers wait longer for a call than it takes only if several of them share it.
+    has_batches = any(sums.timings[at].waited_ns > sums.timings[at].total_ns for at in children)
+    return has_batches or any(sums.recording.nodes[sums.node_of[at]].type == "job" for at in children)
 
 
 def _is_slow(sums: Sums, node: int) -> bool:
