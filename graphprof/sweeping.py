@@ -8,6 +8,7 @@ import itertools
 import random
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -41,9 +42,8 @@ class Sweep(Table):
         self._settings, self._options = settings, options
         self.reports = reports
         """By the name of the point, such as "batch=8": a report for each round."""
-        runs = {name: [report._results for report in rounds] for name, rounds in reports.items()}
         self._data = self._compared(options.get("columns"))
-        super().__init__(sweeps.for_reading(self._data), runs)
+        super().__init__(sweeps.for_reading(self._data), self._runs_by_point())
 
     def table(self, columns: Choice = None, **options: Any) -> Sweep:
         """The same measurements with other columns. The options are `compare`'s, such as `baseline` and `extra`."""
@@ -68,7 +68,10 @@ class Sweep(Table):
         options = {**self._options, "columns": [*_listed(columns), *(f"-{name}" for name in readable)] or None}
         options["extra"] = {**extra, **(options.get("extra") or {})}
         table = compare({name: rounds or {} for name, rounds in self.reports.items()}, **options)
-        return sweeps.with_parameters(table._grid, self._settings)
+        return sweeps.with_parameters(table._grid, self._settings, self._runs_by_point())
+
+    def _runs_by_point(self) -> plotting.Runs:
+        return {name: [report._results for report in rounds] for name, rounds in self.reports.items()}
 
 
 def sweep(
@@ -89,7 +92,8 @@ def sweep(
     progress: whether to show on standard error how far the sweep is.
     columns: as for `compare`. The result's `table()` chooses again without measuring.
 
-    A point that runs out of memory gets a row that says so. Any other error ends the sweep.
+    A point that runs out of memory or fails gets a row that says so, and the sweep goes on. Whatever does end it,
+    such as Ctrl-C, is raised with the points measured so far as its attribute `sweep`.
     """
     if not callable(function):
         raise TypeError("sweep takes a function that gives a report, such as lambda batch: graphprof.profile(...)")
@@ -106,19 +110,28 @@ def sweep(
     Sweep(settings, reports, options)  # A wrong column is found before the measuring, not after it.
 
     order = _order(len(points), rounds)
-    with _progress(len(order), progress) as show:
-        for done, at in enumerate(order):
-            setting, own = settings[at], reports[settings[at].name]
-            if setting.out_of_memory or (own and not own[0].totals.runs):
-                continue
-            show(done, setting.name)
-            report = _measure(function, {name: value for name, (_, value) in zip(grid, points[at], strict=True)})
-            if report is None:
-                settings[at] = setting._replace(out_of_memory=True)
-                _release_memory()
-            else:
-                own.append(report)
-    return Sweep(settings, reports, options)
+    try:
+        with _progress(len(order), progress) as show:
+            for done, at in enumerate(order):
+                setting, own = settings[at], reports[settings[at].name]
+                if setting.status or (own and not own[0].totals.runs):
+                    continue
+                show(done, setting.name)
+                arguments = {name: value for name, (_, value) in zip(grid, points[at], strict=True)}
+                is_last_chance = done == len(points) - 1 and not any(reports.values())
+                result = _measure(function, arguments, setting.name, is_last_chance)
+                if isinstance(result, Report):
+                    own.append(result)
+                else:
+                    settings[at] = setting._replace(status=result)
+                    _release_memory()
+        return Sweep(settings, reports, options)
+    except BaseException as error:
+        if any(reports.values()):
+            with contextlib.suppress(Exception):  # The first error is the one to raise.
+                error.sweep = so_far = Sweep(settings, reports, {})  # type: ignore[attr-defined]
+                print(f"The sweep stopped. The error holds this table as .sweep:\n{so_far}", file=sys.stderr)
+        raise
 
 
 def _listed(columns: Choice) -> list[str | Column]:
@@ -158,14 +171,17 @@ def _order(points: int, rounds: int) -> list[int]:
     return order
 
 
-def _measure(function: Callable[..., Report], arguments: dict[str, object]) -> Report | None:
-    """None if memory ran out. The error is not kept, since its traceback holds the tensors."""
+def _measure(function: Callable[..., Report], arguments: dict[str, object], name: str, raises: bool) -> Report | str:
+    """The report, or else the point's status. The error is not kept, since its traceback holds the tensors."""
     try:
         report = function(**arguments)
     except Exception as error:
         if _is_out_of_memory(error) or (error.__cause__ and _is_out_of_memory(error.__cause__)):
-            return None
-        raise
+            return sweeps.OUT_OF_MEMORY
+        if raises:
+            raise
+        print(f"sweep: {printable(name)} failed\n{traceback.format_exc()}", end="", file=sys.stderr)
+        return f"failed: {type(error).__name__}"  # Its message might hold input values.
     if not isinstance(report, Report):
         raise TypeError(f"sweep's function must give a Report, as profile() does, not a {type(report).__name__}")
     return report

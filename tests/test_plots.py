@@ -71,6 +71,19 @@ def test_a_sweep_gives_a_curve_with_its_band_for_each_other_value(swept):
     assert len(swept.plot(x="batch", y=["p95_s", "throughput"]).axes) == 2
 
 
+def test_with_one_round_the_band_lies_between_the_quartiles():
+    def measure(batch):
+        return graphprof.merge([taking(batch * ms / 1000) for ms in (10, 10, 10, 30, 30)])
+
+    table = graphprof.sweep(measure, batch=[1, 2], rounds=1, progress=False)
+    figure = table.plot(y="p50_s")
+    band = figure.axes[0].collections[0].get_paths()[0].vertices
+    assert (band[:, 1].min(), band[:, 1].max()) == pytest.approx((10, 60), rel=0.01)
+    assert "the interquartile range" in texts(figure)
+    bar = table.plot(x="p50_s", y="throughput").axes[0].collections[0].get_segments()[0][:, 0]
+    assert list(bar) == pytest.approx([10, 30], rel=0.01)
+
+
 def test_the_front_holds_the_points_that_none_beats(compared):
     figure = compared.plot(x="p50_s", y="Accuracy")
     assert [[round(x), y] for x, y in lines(figure)["Pareto front"]] == [[10, 70], [20, 80], [40, 85]]

@@ -80,9 +80,45 @@ def test_a_lone_parameter_that_is_named_as_a_metric_keeps_the_default_columns():
     assert sweep(lambda device: taking(2), device=["cpu"]).to_dict()["p50_s"] == [2]
 
 
-def test_other_errors_pass():
+def test_an_error_is_raised_if_no_point_can_be_measured():
     with pytest.raises(ZeroDivisionError):
-        sweep(lambda size: 1 / size, size=[0])
+        sweep(lambda size: size / 0, size=[1, 2])
+
+
+@pytest.mark.parametrize("bad", [1, 2, 3])
+def test_a_point_that_fails_says_so_and_the_others_are_kept(bad, capsys):
+    table = sweep(lambda size: {}["secret"] if size == bad else taking(size), size=[1, 2, 3])
+    assert table.to_dict()["p50_s"] == [None if size == bad else size for size in (1, 2, 3)]
+    assert table.to_dict()["status"][bad - 1] == "failed: KeyError" and "secret" not in str(table)
+    assert capsys.readouterr().err.count("KeyError: 'secret'") == 1
+
+
+def test_what_ends_a_sweep_holds_the_points_measured_so_far(capsys):
+    seen = []
+
+    def measure(size):
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        seen.append(size)
+        return taking(size)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        sweep(measure, size=[1, 2, 3])
+    assert set(caught.value.sweep.to_dict()["p50_s"]) == {*seen, None}
+    assert str(caught.value.sweep) in capsys.readouterr().err
+
+
+def test_the_footer_does_not_list_every_point():
+    def measure(model, batch):
+        clock = FakeClock()
+        layer = torch.nn.Linear(4, 2)
+        costs = iter([1, 9, 1, 9] if batch > 1 else [1] * 4)
+        layer.register_forward_hook(lambda *_: clock.spend(next(costs, 1)))
+        return graphprof.profile(layer, torch.ones(batch, 4), warmup=0, repeats=4, clock=clock)
+
+    table = sweep(measure, model=list("abcd"), batch=[1, 8, 64], rounds=1)
+    assert "Input: float32[1 to 64, 4].\n" in str(table) and "batch=8 (" not in table.render("latex")
+    assert str(table).count("model=") == 3 and "and 5 more." in str(table)
 
 
 def test_columns_read_the_parameters_and_can_be_chosen_again():

@@ -19,10 +19,10 @@ _MEANINGS = {"lower": "a lower bound", "upper": "an upper bound", "estimate": "a
 
 
 class Reading(NamedTuple):
-    """One coordinate of a point. Its band or error bar reaches `error` to each side."""
+    """One coordinate of a point. Its band or error bar reaches `error` below it and above it."""
 
     value: Cell
-    error: float = 0.0
+    error: tuple[float, float] = (0.0, 0.0)
     mark: Mark = ""
 
 
@@ -121,9 +121,12 @@ def _reading(grid: Grid, row: Row, heading: Heading) -> Reading:
         raise ValueError(f"column {heading.id!r} holds {value!r}, which is no number")
     if not math.isfinite(value):
         return Reading(None)
-    error = 0.0
+    error = (0.0, 0.0)
     if (spread := _spread_column(grid, heading)) is not None:
-        error = (row.values[spread] or 0.0) / (2 if grid.headings[spread].id == "iqr_s" else 1)
+        if grid.headings[spread].id != "iqr_s":
+            error = (row.values[spread] or 0.0,) * 2
+        elif row.quartiles:  # Latencies are skewed, so the median is seldom halfway between them.
+            error = max(value - row.quartiles[0], 0.0), max(row.quartiles[1] - value, 0.0)
     return Reading(value, error, row.marks.get(at, ""))
 
 
@@ -131,8 +134,8 @@ def _spreads(grid: Grid, chart: Chart) -> list[str]:
     spreads = {}
     for axis in ("x", "y"):
         at = _spread_column(grid, getattr(chart, axis))
-        if at is not None and any(getattr(point, axis).error for point in chart.points):
-            words = "one interquartile range" if grid.headings[at].id == "iqr_s" else "\xb11 standard deviation"
+        if at is not None and any(any(getattr(point, axis).error) for point in chart.points):
+            words = "the interquartile range" if grid.headings[at].id == "iqr_s" else "\xb11 standard deviation"
             spreads[words] = getattr(chart, axis).header
     return [f"{words} of {header}" for words, header in spreads.items()] if len(spreads) > 1 else list(spreads)
 

@@ -55,7 +55,10 @@ def variants_grid(
         row_of(chosen, Cells(str(v.name), {**v.figures, GROUP.id: v.group}.get, headings, v.marks.get))
         for v in variants
     ]
-    rows = [row._replace(label=v.name, quoted=bool(v.quoted)) for row, v in zip(rows, variants, strict=True)]
+    rows = [
+        row._replace(label=v.name, quoted=bool(v.quoted), quartiles=v.quartiles())
+        for row, v in zip(rows, variants, strict=True)
+    ]
     shown = [heading for heading, _ in chosen]
     if ranking.best:
         rows = _ranked(shown, rows, [v.group if ranking.best == "group" else None for v in variants])
@@ -189,7 +192,7 @@ def _described(grid: Grid, variants: Sequence[Variant], base: Variant) -> Grid:
         *([against] if against in notes.values() else []),
         *([f"Figures are means of {across}; SD is across them."] if counts else []),
         *captions.compared(reports, _INPUTS_IN_A_FOOTER),
-        *([f"Noisy timings: {'all' if len(noisy) == len(reports) > 1 else ', '.join(noisy)}."] if noisy else []),
+        *([f"Noisy timings: {'all' if len(noisy) == len(reports) > 1 else some(noisy)}."] if noisy else []),
         *([f"Quoted, not measured: {', '.join(quoted)}."] if quoted else []),
         *captions.made_up(reports),
         *([captions.PEAK] if captions.shows_peak(grid.headings) else []),

@@ -52,6 +52,7 @@ class Row(NamedTuple):
     made_up: bool = False  # Its figures are for a made-up input.
     quoted: bool = False  # Its figures are from another paper.
     stage: bool = False  # A stage, in a table that also has layers.
+    quartiles: tuple[float, float] | None = None  # Of a variant's latency, in seconds.
 
 
 class Grid(NamedTuple):

@@ -54,6 +54,13 @@ class Variant:
                 f"or a list of numbers with one for each run, not {value!r}"
             )
 
+    def quartiles(self) -> tuple[float, float] | None:
+        """The first and the third of its latency, in seconds."""
+        if not self.runs or self.figures["iqr_s"] is None:
+            return None
+        first = statistics.fmean(run.analysis.whole.durations.percentile(25) or 0 for run in self.runs) / 1e9
+        return first, first + self.figures["iqr_s"]
+
     def _put_mean(self, column: str, values: Sequence[Cell]) -> None:
         first = values[0]
         if all(map(is_number, values)) and len(values) > 1:

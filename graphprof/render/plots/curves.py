@@ -70,13 +70,14 @@ def _draw_panel(axes: Axes, chart: Chart, log: str | None) -> None:
         points = sorted((p for p in series if p.x.value is not None), key=lambda point: at_x(point.x.value))
         xs = [at_x(point.x.value) for point in points]
         ys = [at_y(point.y.value) if point.is_known else math.nan for point in points]  # A gap breaks the curve.
-        errors = [at_y(point.y.error) for point in points]
+        below, above = ([at_y(point.y.error[side]) for point in points] for side in (0, 1))
         if chart.x.is_text and len(all_x) > len(set(all_x)):
             xs = [x + 0.4 * (index - (len(chart.series) - 1) / 2) / len(chart.series) for x in xs]
-        if any(errors) and (chart.x.is_text or len(xs) == 1):
-            axes.errorbar(xs, ys, errors, fmt="none", ecolor=look["color"], elinewidth=0.7)
-        elif any(errors):
-            low, high = ([y + sign * error for y, error in zip(ys, errors, strict=True)] for sign in (-1, 1))
+        if any(below + above) and (chart.x.is_text or len(xs) == 1):
+            axes.errorbar(xs, ys, [below, above], fmt="none", ecolor=look["color"], elinewidth=0.7)
+        elif any(below + above):
+            low = [y - error for y, error in zip(ys, below, strict=True)]
+            high = [y + error for y, error in zip(ys, above, strict=True)]
             if axes.get_yscale() == "log":  # A band may reach down to nothing, which has no place there.
                 low = [max(y, at_y(min(all_y)) / 2) for y in low]
             axes.fill_between(xs, low, high, color=look["color"], alpha=0.2, linewidth=0)

@@ -43,7 +43,10 @@ def draw(chart: Chart, log: str | None, width: float, height: float | None, note
         if shown := [point for point in points if point.is_known]:
             entries += [(name, Line2D([], [], color=color, marker=marker, linestyle="none"))] if name else []
         for point in shown:
-            errors: dict[str, Any] = {"xerr": at_x(point.x.error) or None, "yerr": at_y(point.y.error) or None}
+            errors: dict[str, Any] = {
+                key: [[at(side)] for side in error] if any(error) else None
+                for key, at, error in (("xerr", at_x, point.x.error), ("yerr", at_y, point.y.error))
+            }
             face = color if point.is_exact else "white"
             axes.errorbar(
                 *places[point], **errors, color=color, marker=marker, ms=4.4, mfc=face, elinewidth=0.6, zorder=3
@@ -66,9 +69,9 @@ def draw(chart: Chart, log: str | None, width: float, height: float | None, note
     ]
     taken = [_around(axes, start, end, 0.8) for start, end in pairwise(corners)]
     for point, (x, y) in places.items():
-        across, up = at_x(point.x.error), at_y(point.y.error)
-        taken += [_around(axes, (x, y), (x, y), 3), _around(axes, (x - across, y), (x + across, y), 0.5)]
-        taken.append(_around(axes, (x, y - up), (x, y + up), 0.5))
+        (left, right), (down, up) = map(at_x, point.x.error), map(at_y, point.y.error)
+        taken += [_around(axes, (x, y), (x, y), 3), _around(axes, (x - left, y), (x + right, y), 0.5)]
+        taken.append(_around(axes, (x, y - down), (x, y + up), 0.5))
     others = [point for point in known if point not in front] if len(known) <= _MOST_LABELS else []
     for point in [*front[:_MOST_LABELS], *others]:
         _add_label(axes, point.label, places[point], point in front, taken)
