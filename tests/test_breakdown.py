@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Model, documented_pipeline, record
+from helpers import Model, Sleeper, documented_pipeline, record, run_in_fake_time
 from torch import nn
 
 import graphprof
@@ -97,3 +97,20 @@ def test_a_lower_bound_marks_its_row_and_the_total():
     table = graphprof.summary(nn.Sequential(Secret(4, 4), nn.Linear(4, 2)), torch.ones(1, 4)).table("types", ["macs"])
     rows = [line.split() for line in str(table).splitlines()]
     assert all(row in rows for row in (["Secret", ">=16"], ["Linear", "8"], ["Total", ">=24"]))
+
+
+@pytest.mark.parametrize("name", ["fc", "classifier"])
+def test_a_classifier_is_a_head_unless_it_is_inside_a_block(name):
+    block, model = nn.Sequential(), nn.Sequential()
+    block.add_module(name, nn.Linear(4, 3))
+    model.add_module("block", block)
+    model.add_module(name, nn.Linear(3, 2))
+    assert products(graphprof.summary(model, torch.ones(1, 4))) == {"MLP": 12, "other": 6}
+
+
+def test_a_total_above_100_is_explained(clock, vision):
+    model = Sleeper(1, {"slow": Sleeper(3), "quick": Sleeper(1)})
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        run_in_fake_time(clock, model.predict())
+    assert "Calls overlap" in profiler.report().table("types").render("latex").rpartition("raggedright")[2]
+    assert "Calls overlap" not in str(vision.table("types"))

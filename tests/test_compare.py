@@ -182,3 +182,10 @@ def test_batches_are_ranked_by_their_items_a_second(clock):
 def test_bad_variants(reports, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         graphprof.compare({"a": timed(x=1), **reports}, **options)
+
+
+def test_a_gap_that_both_sides_have_is_said_once():
+    gap = graphprof.Gap("unseen", "", "Some work is missing.", lower_bounds=("compute",))
+    report = graphprof.Report(replace(timed(a=1)._recording, gaps=(gap,)))
+    text = graphprof.compare({"main": report, "pr": report}, by="node").render("github")
+    assert text.count(gap.text) == 1 and f"main, pr: {gap.text}" in text

@@ -210,3 +210,28 @@ def test_the_code_in_the_manual_runs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[1] / "docs" / "figures.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert len(list(tmp_path.glob("*.pdf"))) == 5
+
+
+def test_a_quoted_time_has_no_claim_to_the_front():
+    rows = {"ours": taking(2), "theirs": {"p50_s": 0.001}}
+    figure = graphprof.compare(rows, extra={"Accuracy": {"ours": 70, "theirs": 80}}).plot(x="p50_s", y="Accuracy")
+    assert [y for _, y in lines(figure)["Pareto front"]] == [70]
+
+
+class Backbone(torch.nn.Module):
+    def __init__(self, widths):
+        super().__init__()
+        self.blocks = torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in itertools.pairwise(widths)))
+        self.head = torch.nn.Linear(widths[-1], 64)
+
+    def forward(self, x):
+        return self.head(self.blocks(x).mean(0))
+
+
+@pytest.mark.parametrize(
+    ("widths", "largest"), [([64] * 13, "blocks.*"), ([8] * 9, "blocks.*"), (range(8, 16), "blocks.6")]
+)
+def test_numbered_blocks_keep_their_name_and_share_a_part_only_if_they_repeat(widths, largest):
+    report = graphprof.summary(Backbone(widths), torch.ones(99, widths[0]))
+    parts = {part: width.expected for (_, part), width in pieces(report.plot(metric="macs")).items()}
+    assert max(parts.keys() - {"other"}, key=parts.get) == largest

@@ -118,7 +118,7 @@ def test_the_footer_does_not_list_every_point():
 
     table = sweep(measure, model=list("abcd"), batch=[1, 8, 64], rounds=1)
     assert "Input: float32[1 to 64, 4].\n" in str(table) and "batch=8 (" not in table.render("latex")
-    assert str(table).count("model=") == 3 and "and 5 more." in str(table)
+    assert "Noisy timings: model=a batch=8, model=a batch=64, model=b batch=8 and 5 more." in str(table)
 
 
 def test_columns_read_the_parameters_and_can_be_chosen_again():

@@ -22,6 +22,7 @@ _BY_NAME = {
     "MLP": re.compile(r"mlp|ffn?|feed_forward"),
     _HEAD: re.compile(r"(\w+_)?heads?|cls|proj_out|embed_out|vocab_projector"),
 }
+_LAST = ("fc", "classifier", "score", "qa_outputs")  # A head, if it is directly in a whole model.
 _BY_OP = {
     "mixed": re.compile(r"transformer_encoder_layer"),
     "attention": re.compile(r"attention|Attention"),
@@ -67,6 +68,8 @@ def _kind(sums: Sums, index: int, around: str) -> tuple[str, str]:
     named = next((kind for kind, pattern in _BY_NAME.items() if pattern.fullmatch(name)), "")
     if named in ("attention", "MLP") or around == "MLP":
         return (named if named == "attention" else "MLP",) * 2
+    if name in _LAST and all(parent in sums.stages for parent in sums.dag.parents[index]):
+        named = _HEAD
     around = named or around
     if _CONVOLUTION.search(node.type):
         return "convolution", "convolution"

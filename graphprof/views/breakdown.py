@@ -59,6 +59,8 @@ def breakdown(analysis: Analysis, view: str, fold: bool | None = None, pattern: 
         note = "Attention includes its projections. MLP is the other linear layers, except output heads."
         if mixed := [node.name for at, node in enumerate(nodes) if kinds[at] == "mixed" and analysis.paths_of[at]]:
             note += f" Mixed is what ran as one piece, without rows for its layers: {some(mixed)}."
+    if analysis.overlaps:
+        note += " Calls overlap, so their times add up to more than a run takes; Critical % adds up to 100."
     default = [id for id, shown in wanted.items() if shown]
     listing = Listing(items, headings, default, sort="net_s" if timed else "flops", note=note, rest=rest)
     total = add_up("Total", [*items, *rest], listing)

@@ -95,12 +95,14 @@ def shows_peak(headings: Sequence[Heading]) -> bool:
 
 def annotated(grid: Grid, reports: Reports, *, has_peak: bool = False) -> Grid:
     """With the reports' gaps at the head of its footer, their conditions, and the caveats that no note may drop."""
-    lines, missed = dict[str, None](), list[str]()
+    lines, missed = dict[str, list[str]](), list[str]()
     for name, results in _each(reports):
-        lines.update(dict.fromkeys(f"{name}: {line}" if name else line for line in footer.gaps(results.analysis)))
+        for line in footer.gaps(results.analysis):
+            lines.setdefault(line, []).append(name)
         root = results.recording.nodes[results.recording.roots[0]].name
         missed += [name or gap.node or root for gap in results.totals.gaps]
-    gaps, made = list(lines), made_up(reports)
+    gaps = [f"{some(names)}: {line}" if any(names) else line for line, names in lines.items()]
+    made = made_up(reports)
     shows_flops = "FLOP" in grid.caption or any("flops" in heading.id.lower() for heading in grid.headings)
     return grid._replace(
         rows=[row._replace(made_up=True) for row in grid.rows] if made else grid.rows,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from graphprof.core.errors import unknown
 from graphprof.core.marks import Mark
+from graphprof.core.metrics import METRICS
 from graphprof.core.words import some
 from graphprof.views import captions
 from graphprof.views.grid import Cell, Grid, Heading, Row
@@ -156,8 +157,9 @@ def _notes(grid: Grid, chart: Chart) -> list[str]:
 def pareto_front(chart: Chart) -> list[Point]:
     """The points that no other beats on both axes, from the best x to the best y.
 
-    A point whose true figures may be worse than those shown has no claim to the front.
+    A point whose true figures may be worse than those shown has no claim to the front, nor has a quoted time.
     """
+    is_timed = any(heading.id in METRICS and METRICS[heading.id].from_clock for heading in (chart.x, chart.y))
     x_sign, y_sign = (1 if heading.better == "lower" else -1 for heading in (chart.x, chart.y))
 
     def is_sure(reading: Reading, heading: Heading) -> bool:
@@ -168,7 +170,7 @@ def pareto_front(chart: Chart) -> list[Point]:
 
     sure = [p for p in chart.points if p.is_known and is_sure(p.x, chart.x) and is_sure(p.y, chart.y)]
     front: list[Point] = []
-    for point in sorted(sure, key=costs):
+    for point in sorted((p for p in sure if not (p.quoted and is_timed)), key=costs):
         if not front or costs(point)[1] < costs(front[-1])[1] or costs(point) == costs(front[-1]):
             front.append(point)
     return front

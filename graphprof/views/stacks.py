@@ -116,10 +116,10 @@ def _stages(analysis: Analysis) -> tuple[list[str], list[str]]:
         while (wrapper := _wrapper(analysis, tops)) is not None:
             inner = [path for path in tops if analysis.node_of[path] == wrapper]
             tops, prefix = [*_called_by(analysis, inner), *sorted(set(tops) - set(inner))], f"{nodes[wrapper].name}."
-    names = {analysis.node_of[path]: nodes[analysis.node_of[path]].name.removeprefix(prefix) for path in tops}
-    repeats = Counter(_pattern(name) for name in names.values())
+    names = {analysis.node_of[path]: _short(nodes[analysis.node_of[path]].name, prefix) for path in tops}
     if len(names) > MOST_PARTS:
-        names = {node: _pattern(name) if repeats[_pattern(name)] > 1 else name for node, name in names.items()}
+        repeated = _repeated(analysis, names)
+        names = {node: _pattern(name) if _pattern(name) in repeated else name for node, name in names.items()}
 
     of_path: list[str] = []
     starts = set(tops)
@@ -139,14 +139,29 @@ def _called_by(analysis: Analysis, paths: Sequence[int]) -> list[int]:
 
 
 def _wrapper(analysis: Analysis, paths: Sequence[int]) -> int | None:
-    """The node to look into, since it would be the whole bar: a lone one, or a layer with nearly all the weights."""
-    called = {analysis.node_of[path] for path in paths}
+    """The node to look into, since it would be the whole bar: a lone one, or a layer that is nearly the model."""
+    called, whole = {analysis.node_of[path] for path in paths}, analysis.whole
     for node in {analysis.node_of[path] for path in paths if analysis.children[path]}:
         is_layer = analysis.weighed and node not in analysis.stages
-        params = analysis.weights.params_below[node] if is_layer else 0
-        if len(called) == 1 or (params and params > _NEARLY_ALL * analysis.whole.size("params")):
+        if len(called) == 1:
+            return node
+        if is_layer and analysis.weights.params_below[node] > _NEARLY_ALL * whole.size("params"):
+            return node
+        if is_layer and analysis.share(node, analysis.paths_of[node]).flops > _NEARLY_ALL * whole.flops:
             return node
     return None
+
+
+def _short(name: str, prefix: str) -> str:
+    """A bare number would not read as a name, and would be taken for another model's."""
+    return name if name.removeprefix(prefix)[:1].isdigit() else name.removeprefix(prefix)
+
+
+def _repeated(analysis: Analysis, names: Mapping[int, str]) -> set[str]:
+    """The patterns of numbered blocks that are mostly of one size, unlike the stages of a CNN."""
+    members = Counter(map(_pattern, names.values()))
+    alike = Counter((_pattern(name), analysis.weights.params_below[node]) for node, name in names.items())
+    return {pattern for (pattern, _), count in alike.items() if count > 1 and 2 * count > members[pattern]}
 
 
 def _pattern(name: str) -> str:
