@@ -114,3 +114,26 @@ def test_a_total_above_100_is_explained(clock, vision):
         run_in_fake_time(clock, model.predict())
     assert "Calls overlap" in profiler.report().table("types").render("latex").rpartition("raggedright")[2]
     assert "Calls overlap" not in str(vision.table("types"))
+
+
+def test_the_blocks_of_a_backbone_share_a_row_only_if_they_are_of_one_size():
+    def rows(widths):
+        model = nn.Sequential()
+        model.add_module("blocks", nn.Sequential(*map(nn.Linear, widths, widths[1:])))
+        model.add_module("pool", nn.Flatten())
+        return graphprof.summary(model, torch.ones(1, widths[0])).summary(True)
+
+    assert "(x3)" in rows([8, 8, 8, 8]) and "(x3)" not in rows([8, 9, 10, 11])
+
+
+def test_the_weights_of_a_shared_model_are_not_listed_as_ties():
+    class Stage:
+        def __init__(self, *parts):
+            self.parts = parts
+
+        def predict(self, x):
+            return [part(x) if callable(part) else part.predict(x) for part in self.parts]
+
+    layer = nn.Linear(2, 2)
+    report = graphprof.summary(Stage(Stage(layer), Stage(layer)), torch.ones(1, 2))
+    assert "Tied: 2 tensors in models that several stages share; counted per path, parameters are 12" in str(report)

@@ -99,8 +99,8 @@ def test_it_opens_on_the_costliest_stage(visit, pipeline):
         assert page.inner_text("#answer") == "The costliest stage is model_a, with 57% of the time."
         assert "3.50 s" in page.inner_text("#cards")
         assert bars(page, "stages") == [
-            *("model_b 1.50 s 42.9%", "model_a 2.00 s 57.1%", "the rest of model_b 500 ms 14.3%"),
-            *("model_d 1.10 s 31.4%", "model_c 700 ms 20.0%", "the rest of Model 200 ms 5.7%"),
+            *("model_b 1.50 s 42.9%", "model_d 1.10 s 31.4%", "model_c 700 ms 20.0%"),
+            *("the rest of Model 200 ms 5.7%", "model_a (shared) 2.00 s 57.1%"),
         ]
         assert bars(page, "ranking")[:2] == ["model_a 2.00 s 57.1%", "model_c 700 ms 20.0%"]
         assert "model_b 42.9% \xb7 1.50 s" in bars(page, "graph")
@@ -386,3 +386,24 @@ def test_names_stay_text_and_the_page_follows_the_colour_scheme(visit):
         assert page.evaluate(background) == "rgb(20, 23, 28)"
         page.click("#theme")
         assert page.evaluate(background) == "rgb(255, 255, 255)"
+
+
+def test_a_shared_stage_is_below_none_of_its_callers(visit, clock):
+    shared = Model(clock, 4)
+    model = Model(clock, a=Model(clock, 1, shared=shared), b=Model(clock, 2, shared=shared))
+
+    @visit(record(model, clock))
+    def _(page):
+        assert bars(page, "stages") == ["b 6.00 s 54.5%", "a 5.00 s 45.5%", "shared (shared) 8.00 s 72.7%"]
+        assert page.locator("#stages button").last.get_attribute("style").endswith("--depth:0")
+
+
+def test_a_narrow_box_shows_a_figure_whole_or_not_at_all(visit, clock):
+    model = Model(clock, 0.1)
+    for index in range(5):
+        model = Model(clock, 0.1, **{f"n{index}": model})
+
+    @visit(record(model, clock), 900)
+    def _(page):
+        is_cut = "spans => spans.some(span => span.scrollWidth > span.clientWidth)"
+        assert not page.locator("#graph .name + span").evaluate_all(is_cut)

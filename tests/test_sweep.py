@@ -175,3 +175,10 @@ def test_bad_options_are_found_before_anything_is_measured(options, message):
 def test_the_function_must_give_a_report():
     with pytest.raises(TypeError, match="must give a Report"):
         sweep(lambda size: size, size=[1])
+
+
+@pytest.mark.parametrize("siunitx", [False, True])
+def test_latex_does_not_round_small_settings_away(siunitx, compile_latex):
+    table = sweep(lambda model, eps: taking(1), model=["a"], eps=[1e-5, 3e-5, 0.1], rounds=1)
+    source = table.render("latex_booktabs", siunitx=siunitx)
+    assert "& 1e-05" in source and "& 3e-05" in source and "<" not in compile_latex(source)[0]

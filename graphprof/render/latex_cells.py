@@ -89,6 +89,8 @@ def columns_of(grid: Grid, rows: Sequence[Row], numbers: Numbers) -> list[Column
         if not is_spread:
             scalable = not is_raw and numeric and sizes and not as_given and heading.unit not in ("%", "change")
             scale = _scale(sizes, heading, grid.style.digits) if scalable and any(sizes) else None
+            if scale and heading.unit == "number" and 0 < min(filter(None, sizes)) < 10.0**-scale.decimals:
+                scale = scale if heading.decimals is not None else None  # Such as 1e-05 beside 0.1: each keeps its own.
         marks = [row.marks.get(index, "") for row in rows]
         if scale:
             decimals = scale.decimals if heading.decimals is None else heading.decimals

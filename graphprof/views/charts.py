@@ -127,7 +127,7 @@ def _reading(grid: Grid, row: Row, heading: Heading) -> Reading:
         if grid.headings[spread].id != "iqr_s":
             error = (row.values[spread] or 0.0,) * 2
         elif row.quartiles:  # Latencies are skewed, so the median is seldom halfway between them.
-            error = max(value - row.quartiles[0], 0.0), max(row.quartiles[1] - value, 0.0)
+            error = max(float(value) - row.quartiles[0], 0.0), max(row.quartiles[1] - float(value), 0.0)
     return Reading(value, error, row.marks.get(at, ""))
 
 

@@ -14,6 +14,7 @@ _INNER = re.compile(r"(?<![0-9])(?<!\.\.)(?:0|[1-9][0-9]{0,17})(?=\.[^.])")
 _STRUCTURE = attrgetter("label", "structure")
 _LONGEST_PATTERN = 6
 FEW_STAGES = 16
+_NEARLY_ALL = 0.9
 _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.05, 4
 
 
@@ -29,7 +30,8 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry], *, room: i
     for entry in pending:
         if len(entry.children) > 1 and not (keeps_stages and all(child.is_stage for child in entry.children)):
             is_top = entry in roots
-            if is_top and len(entry.children) <= FEW_STAGES:  # These fold only if they are also of one size.
+            is_whole = is_top or (entry.weight > _NEARLY_ALL and entry.repeats == 1)
+            if is_whole and len(entry.children) <= FEW_STAGES:  # These fold only if they are also of one size.
                 for child in entry.children:
                     size = analysis.weights.params_below[child.nodes[0]]
                     child.structure = structures.setdefault((child.structure, size), len(structures))

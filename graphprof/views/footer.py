@@ -107,7 +107,9 @@ def _parameters(whole: Share, totals: Totals) -> Iterator[str]:
         parts.append(f"optimizer state {human(totals.optimizer_bytes, 'B')}")
     yield "Parameters: " + ", ".join(parts)
     if totals.tied:
-        ties = some(" = ".join(names) for names in totals.tied)
+        ties = some(" = ".join(names) for names in totals.tied if len(names) > 1)
+        if shared := sum(len(names) == 1 for names in totals.tied):
+            ties += f"{', ' * bool(ties)}{counted(shared, 'tensor')} in models that several stages share"
         yield f"Tied: {ties}; counted per path, parameters are {totals.per_path_params:,}"
     if totals.unused:
         yield f"Never ran: {totals.unused_params:,} parameters in {some(totals.unused)}"

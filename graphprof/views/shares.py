@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis, Share
 from graphprof.core.marks import mark_of_sum
+from graphprof.core.recording import NO_PARENT
 from graphprof.views.breakdown import own_share
 from graphprof.views.budget import rest_label
 from graphprof.views.entries import Entry
@@ -38,6 +39,7 @@ class Shares:
     def __init__(self, analysis: Analysis, outline: Selection) -> None:
         self._outline = {line.entry: line for line in outline.lines if line.share.in_runs}
         self._root_paths = set(analysis.root_paths)
+        self._shared = {entry for entry in self._outline if _is_shared(analysis, entry)}
         flat = select(analysis, Request("flat", fold=True, max_rows=None)).lines
         self._nodes = [(label_of(line, full=True, typed=False), line.share) for line in flat]
         by_type: dict[str, list[int]] = {}
@@ -56,14 +58,20 @@ class Shares:
         return [listed for listed in found if len(listed.bars) > 1]
 
     def stages(self, measure: Measure) -> list[Bar]:
-        """Siblings come costliest first, and then what is left of their caller. A lone root needs no bar."""
+        """Siblings come costliest first, and then what is left of their caller. A lone root needs no bar.
+
+        A shared stage may be larger than any one caller, so it is below none of them, and comes last.
+        """
         lines = self._outline
-        bars = []
+        bars: list[Bar] = []
+        shared: list[Entry] = []
 
         def add(entries: list[Entry], depth: int, caller: Entry | None) -> None:
-            shown = [lines[entry] for entry in entries if entry in lines]
+            shared.extend(entry for entry in entries if depth and entry in self._shared)
+            shown = [lines[entry] for entry in entries if entry in lines and not (depth and entry in self._shared)]
             for line in sorted(shown, key=lambda line: (line.entry.kind == "rest", -measure.total_of(line.share))):
-                entry, label = line.entry, label_of(line, full=False, typed=False)
+                entry, label = line.entry, label_of(line, full=line.entry in self._shared, typed=False)
+                label += " (shared)" * (entry in self._shared)
                 bars.append(Bar(label, depth, entry.nodes, measure.total(line.share), entry.kind == "rest"))
                 add(entry.children, depth + 1, entry)
             if shown and caller and measure.net_of(share := lines[caller].share):
@@ -76,7 +84,16 @@ class Shares:
             add([*roots[0].children, *(top for top in tops if top not in roots)], 0, roots[0])
         else:
             add(tops, 0, None)
+        for entry in shared:
+            add([entry], 0, None)
         return bars
+
+
+def _is_shared(analysis: Analysis, entry: Entry) -> bool:
+    if not entry.is_stage or len(entry.nodes) > 1:
+        return False
+    parents = {analysis.parent_of[path] for path in entry.paths if path not in analysis.apart} - {NO_PARENT}
+    return len({analysis.node_of[parent] for parent in parents} - set(entry.nodes)) > 1
 
 
 def _ranked(measure: Measure, named: Sequence[tuple[str, Share]]) -> list[Bar]:

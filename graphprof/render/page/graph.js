@@ -35,7 +35,8 @@ function drawGraph() {
     const style = `${at(left(place[0]), place[1])}width:${percent(right(0))};${hue(nodes[0])}--size:${percent(size)}`;
     const button = add(graph, "button", { type: "button", style });
     addName(button, label);
-    add(button, "span", {}, share === "-" ? share : `${share} \xb7 ${amount}`);
+    // An amount with no room wraps whole, and out of sight.
+    add(button, "span", {}, share === "-" ? share : `${share} \xb7\xa0${amount.replaceAll(" ", "\xa0")}`);
     selects(button, nodes, name, `total ${data.measures[state.measure].name} ${amount} \xb7 ${share}`);
   }
 }
