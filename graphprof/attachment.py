@@ -14,7 +14,6 @@ from graphprof.core.recording import NO_PARENT, Gap, Recording, Run, Timing
 from graphprof.discovery import roots
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.changes import change_finder, count_replacements
-from graphprof.discovery.costs import gap_listeners
 from graphprof.discovery.describe import GpuFinder, configuration, describe_nodes
 from graphprof.discovery.entries import PatchedEntries
 from graphprof.discovery.section_names import SectionNames
@@ -67,8 +66,6 @@ class Attachment:
             self._undo.callback(queues.follow(self.tracer))
             self._undo.callback(hide_from_torchscript())
         self.tracer.after_fork = self._forget_meter
-        gap_listeners.append(self._note_gap)
-        self._undo.callback(gap_listeners.remove, self._note_gap)
 
     @classmethod
     def of(cls, model: object, options: Options) -> Attachment:
@@ -162,10 +159,6 @@ class Attachment:
             # The request must go on, even if another thread is changing the model or a new part cannot be patched.
             with suppress(RuntimeError, TypeError, ValueError):
                 self.catch_up(set(changed))
-
-    def _note_gap(self, model: object, gap: Gap) -> None:
-        if (index := self.catalog.index_of(model)) is not None:
-            self.gaps.add(replace(gap, node=self.catalog.nodes[index].name))
 
     def _forget_meter(self) -> None:
         self._meter = None

@@ -135,7 +135,9 @@ class Threaded:
 
     def collect(self):
         while True:
-            batch = [self.items.get()[1:] for _ in range(self.size)]
+            if None in (items := [self.items.get() for _ in range(self.size)]):
+                return
+            batch = [item[1:] for item in items]
             self.batches.put(batch) if self.batches else self.run(batch)
 
     def relay(self):
@@ -344,6 +346,7 @@ def test_compute_behind_a_simple_queue_is_a_lower_bound():
         assert (gap.kind, gap.node, gap.lower_bounds) == ("unlinked_worker", "net", ("compute", "memory"))
         profiler.reset()
         assert ("unlinked_worker", "net") not in gaps(profiler.report())
+    service.items.put(None)
 
 
 def test_work_that_requests_leave_behind_and_a_model_with_other_users_are_no_gap(clock):

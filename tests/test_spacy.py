@@ -234,8 +234,8 @@ def test_the_rows_of_a_stream_are_in_the_pipelines_order(slow, clock):
 def test_components_in_other_processes_are_a_gap(nlp):
     with graphprof.Profiler(nlp) as profiler, graphprof.Profiler(spacy.blank("en")) as other:
         assert len(list(nlp.pipe([TEXT] * 2, n_process=2))) == 2
-    assert [(gap.node, "n_process" in gap.text) for gap in profiler.report().totals.gaps] == [("English", True)]
-    assert not any("n_process" in gap.text for gap in other.report().totals.gaps)
+    assert {(gap.node, gap.kind) for gap in profiler.report().totals.gaps} == {("English", "other_process")}
+    assert other.report().totals.gaps == ()
 
 
 def test_a_component_can_be_named_as_a_dependency(nlp):

@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import itertools
+import queue
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import weakref
 from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -274,6 +276,22 @@ def test_a_pipelines_own_state_goes_back_and_its_cache_hides_no_work(door):
     assert report.graph.nodes["net"]["calls"] == report.totals.calls
     pipeline.predict("text"), twin.predict("text")
     assert pipeline.totals.tolist() == twin.totals.tolist()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a thread has run")
+def test_an_idle_thread_of_the_program_does_not_keep_state_from_going_back():
+    jobs, pipeline = queue.SimpleQueue(), Remembering()
+    worker = threading.Thread(target=lambda: jobs.get())
+    worker.start()
+    try:
+        while Path(f"/proc/self/task/{worker.native_id}/stat").read_text().rpartition(")")[2].split()[0] != "S":
+            threading.Event().wait(0.01)
+        threading.Event().wait(0.2)  # It may only have been waiting for the interpreter's lock.
+        graphprof.summary(pipeline, "text")
+    finally:
+        jobs.put(None)
+        worker.join()
+    assert (pipeline.counts.requests, list(pipeline.cache)) == (0, ["a", "b"])
 
 
 def test_a_growing_buffer_starts_each_run_as_it_was():

@@ -43,11 +43,3 @@ class Call(NamedTuple):
 # A gap among the items is about the model, whatever its `node` says.
 Weights = Callable[[Any], Iterable[WeightInfo | Gap]]
 Ops = Callable[[Call], Iterable[OpInfo | Gap]]
-
-gap_listeners: list[Callable[[object, Gap], None]] = []
-
-
-def report_gap(model: object, gap: Gap) -> None:
-    """Tell the profilers that watch `model` what they are missing, in a timed call too."""
-    for listener in gap_listeners[:]:
-        listener(model, gap)

@@ -17,11 +17,10 @@ from spacy.pipeline import Pipe
 from spacy.tokens import Doc
 from thinc.api import Model
 
-from graphprof.core.recording import Gap
 from graphprof.discovery.adapters import register_adapter
-from graphprof.discovery.costs import WeightInfo, report_gap
-from graphprof.patching.process import MISSING, Shared, Undo, patch_everywhere, restore
-from graphprof.tracing.objects import Function, is_mutable_class, ref
+from graphprof.discovery.costs import WeightInfo
+from graphprof.patching.process import MISSING, Shared, Undo, restore
+from graphprof.tracing.objects import is_mutable_class, ref
 
 _RUNNERS = frozenset(method.__code__ for method in (Language.__call__, Language.pipe, Language.make_doc))
 
@@ -78,15 +77,6 @@ def _notice_edits(nlp: Language) -> None:
         _proxies.pop(nlp, None)
 
 
-def _reporting_workers(original: Function) -> Function:
-    def in_processes(nlp: Language, *args: object, **kwargs: object) -> object:
-        text = "With n_process, spaCy's components run in other processes and are not recorded: use n_process=1."
-        report_gap(nlp, Gap("other_workers", "", text, ("compute", "memory")))
-        return original(nlp, *args, **kwargs)
-
-    return in_processes
-
-
 def _call_through_proxies() -> list[Undo]:
     original = vars(Language)["pipeline"]
 
@@ -112,7 +102,6 @@ def _call_through_proxies() -> list[Undo]:
         lambda: restore(Language, "pipeline", ours["pipeline"], original),
         lambda: restore(Language, "tokenizer", ours["tokenizer"], MISSING),
         _proxies.clear,
-        patch_everywhere(Language, "_multiprocessing_pipe", _reporting_workers),
     ]
 
 

@@ -9,6 +9,7 @@ import sysconfig
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -31,21 +32,32 @@ def _other_frames() -> dict[int, FrameType]:
     return frames
 
 
+def _time_run(thread: threading.Thread) -> object:
+    """A value that changes whenever the thread runs. Where the system does not tell, it is always new."""
+    try:
+        return Path(f"/proc/self/task/{thread.native_id}/schedstat").read_bytes()
+    except OSError:
+        return object()
+
+
 class OtherThreads:
     """Tells whether the threads that exist now have done anything since.
 
-    One that still waits in the same call of the standard library has not. Of any other we must assume that it has.
+    One that still waits in the same call of the standard library has not, nor has one that the system has not run.
     """
 
     def __init__(self) -> None:
         self._before = _other_frames()
+        doubtful = {at for at, frame in self._before.items() if _package(frame) not in sys.stdlib_module_names}
+        self._times = {thread: _time_run(thread) for thread in threading.enumerate() if thread.ident in doubtful}
 
     def _active(self) -> list[tuple[int, FrameType]]:
         now = _other_frames()
+        idle = {thread.ident for thread, before in self._times.items() if _time_run(thread) == before}
         return [
             (thread, frame)
             for thread, before in self._before.items()
-            if now.get(thread) is not before or _package(before) not in sys.stdlib_module_names
+            if now.get(thread) is not before or not (thread in idle or _package(before) in sys.stdlib_module_names)
             for frame in (before, now.get(thread, before))
         ]
 

@@ -196,8 +196,12 @@ class Snapshot:
                 found += [Change(owner, SavedItems(thing, was_empty=True)) for thing in containers if thing]
         # An object that has opened a connection or started a thread must go on knowing of it.
         opened = {id(owner) for owner, saved in found if not _is_module(owner) and self._has_resource(saved.gained())}
+        # An optimizer's state goes back with the weights that it stepped.
         return [
-            change for change in found if _is_module(change.owner) or not (modules_only or id(change.owner) in opened)
+            change
+            for change in found
+            if issubclass(type(change.owner), nn.Module | torch.optim.Optimizer)
+            or not (modules_only or id(change.owner) in opened)
         ]
 
     def _has_resource(self, values: list[object]) -> bool:
