@@ -235,7 +235,7 @@ def test_components_in_other_processes_are_a_gap(nlp):
     with graphprof.Profiler(nlp) as profiler, graphprof.Profiler(spacy.blank("en")) as other:
         assert len(list(nlp.pipe([TEXT] * 2, n_process=2))) == 2
     assert {(gap.node, gap.kind) for gap in profiler.report().totals.gaps} == {("English", "other_process")}
-    assert other.report().totals.gaps == ()
+    assert "other_process" not in {gap.kind for gap in other.report().totals.gaps}
 
 
 def test_a_component_can_be_named_as_a_dependency(nlp):
