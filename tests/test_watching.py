@@ -181,7 +181,9 @@ def test_a_model_built_for_each_request_has_one_row_and_is_freed(clock):
         assert [network() for network in made[:-1]] == [None] * (len(made) - 1)
         with profiler.metering():
             pipeline.predict(X)
-    assert column(profiler.report(), "calls") == dict.fromkeys(["Pipeline", "network", "network.layer"], 40)
+    assert column(profiler.report(), "calls") == dict.fromkeys(
+        ["Pipeline", "network", "network.layer"], 2 * WATCHED_RUNS
+    )
     assert (profiler.report().totals.params, profiler.report().totals.macs) == (64, 128)
 
 

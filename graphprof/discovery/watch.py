@@ -20,7 +20,7 @@ from graphprof.tracing.span import Span
 from graphprof.tracing.tracer import Tracer
 
 _Role = tuple[int, str, type]  # A caller, the name of its variable, and the class of what that held.
-WATCHED_RUNS = 20
+WATCHED_RUNS = 3  # Few, since watching slows a model of many small layers down by some percent.
 _PACKED = ("torch.ao.", "torch.jit.")  # Their weights are not parameters.
 
 
