@@ -164,11 +164,4 @@ _patches = Shared(lambda: [_patch(queue), when_imported("asyncio.queues", _patch
 
 
 def follow(tracer: Tracer) -> Undo:
-    release = _patches.use()
-    _followers.append(follower := _Queues(tracer))
-
-    def undo() -> None:
-        _followers.remove(follower)
-        release()
-
-    return undo
+    return _patches.use_for(_followers, _Queues(tracer))

@@ -137,11 +137,4 @@ _patches = Shared(_apply)
 
 
 def follow(tracer: Tracer) -> Undo:
-    release = _patches.use()
-    _tracers.append(tracer)
-
-    def undo() -> None:
-        _tracers.remove(tracer)
-        release()
-
-    return undo
+    return _patches.use_for(_tracers, tracer)
