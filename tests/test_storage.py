@@ -31,7 +31,7 @@ def test_a_report_of_format_1_opens_whole():
     assert (totals.tied, totals.unused_params) == ((("first.weight", "second.weight"),), 21)
     assert len(report.table("calls", fold=False)) == 9
     assert report.table("values").to_dict()["state"] == ["ok"] * 3
-    assert json.loads(report.render("json")) == {**json.loads(FORMAT_1.read_text()), "version": 2}
+    assert json.loads(report.render("json")) == {**json.loads(FORMAT_1.read_text()), "version": storage.VERSION}
 
 
 def test_format_1_s_cost_of_a_call_becomes_each_path_s_overhead(tmp_path):
@@ -42,7 +42,8 @@ def test_format_1_s_cost_of_a_call_becomes_each_path_s_overhead(tmp_path):
 
 
 def test_a_report_of_format_2_opens_whole():
-    assert json.loads(graphprof.load(FORMAT_2).render("json")) == json.loads(FORMAT_2.read_text())
+    saved = json.loads(graphprof.load(FORMAT_2).render("json"))
+    assert saved == {**json.loads(FORMAT_2.read_text()), "version": storage.VERSION}
 
 
 def saved_fields(kind):

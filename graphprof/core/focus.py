@@ -8,7 +8,7 @@ from graphprof.core.analysis import Analysis
 from graphprof.core.critical import critical_from
 from graphprof.core.graph import reachable
 from graphprof.core.merge import PathTree, renumber_ops
-from graphprof.core.recording import NO_PARENT, Path, Recording, Run
+from graphprof.core.recording import NO_PARENT, Recording, Run
 
 
 def focus(analysis: Analysis, root: int) -> Recording:
@@ -36,7 +36,7 @@ def focus(analysis: Analysis, root: int) -> Recording:
         timing = replace(path.timing, critical_ns=critical_ns, overhead_ns=0 if is_top else path.timing.overhead_ns)
         metering = replace(renumber_ops(path.metering, moved), under=old_roots[index] if is_top else "")
         parent = NO_PARENT if is_top else placed[path.parent]
-        placed[index] = tree.add(Path(parent, moved[path.node], path.shapes, timing, metering, path.tokens))
+        placed[index] = tree.add(replace(path, parent=parent, node=moved[path.node], timing=timing, metering=metering))
         divisors[placed[index]] = analysis.run_unit // analysis.scale[index] if index in tops else 0
     paths = [replace(p, metering=replace(p.metering, runs=divisors[at])) for at, p in enumerate(tree.paths())]
 

@@ -5,19 +5,34 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from graphprof.core.durations import pool
-from graphprof.core.recording import NO_PARENT, Metering, Node, OpCount, Path, Recording, Timing, Tokens, Values, Weight
+from graphprof.core.record import add_alike, add_up
+from graphprof.core.recording import (
+    NO_PARENT,
+    Explanation,
+    Metering,
+    Node,
+    OpCount,
+    Path,
+    Recording,
+    Timing,
+    Values,
+    Weight,
+)
 
 _KEPT_SPANS = 500_000
 
 
 def add_timings(timings: Sequence[Timing]) -> Timing:
-    """The durations are pooled, and every other field is a plain sum."""
-    amounts = (field for field in Timing.__struct_fields__ if field != "durations")
-    sums = {field: sum(getattr(timing, field) for timing in timings) for field in amounts}
-    return Timing(**sums, durations=pool(timing.durations for timing in timings))
+    return add_up(timings, durations=pool(timing.durations for timing in timings)) if timings else Timing()
+
+
+def add_explanations(parts: Sequence[Explanation]) -> Explanation:
+    ops = add_alike((op for part in parts for op in part.ops), "name")
+    samples = add_alike((sample for part in parts for sample in part.samples), "function", "file", "line")
+    return add_up(parts, ops=ops, samples=samples)
 
 
 def add_values(parts: Iterable[Values | None]) -> Values | None:
@@ -52,6 +67,7 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
                     calls=seen.calls + op.calls,
                     macs=seen.macs + op.macs,
                     other_flops=seen.other_flops + op.other_flops,
+                    moved_bytes=seen.moved_bytes + op.moved_bytes,
                 )
             ops[key] = op
     return replace(
@@ -90,7 +106,8 @@ class PathTree:
                 parts[0],
                 timing=add_timings([part.timing for part in parts]),
                 metering=add_meterings([part.metering for part in parts]),
-                tokens=Tokens(*map(sum, zip(*(astuple(part.tokens) for part in parts), strict=True))),
+                tokens=add_up([part.tokens for part in parts]),
+                explanation=add_explanations([part.explanation for part in parts]),
             )
             if len(parts) > 1
             else parts[0]
@@ -157,6 +174,7 @@ def merge(recordings: Sequence[Recording]) -> Recording:
         configuration=tuple((key, " / ".join(sorted(values))) for key, values in settings.items()),
         other_workers=any(recording.other_workers for recording in recordings),
         gaps=tuple(sorted({gap for recording in recordings for gap in recording.gaps})),
+        roofs=tuple(sorted({roof for recording in recordings for roof in recording.roofs})),
     )
 
 

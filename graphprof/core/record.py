@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import Annotated
+from collections.abc import Iterable, Sequence
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 # The bounds are checked on loading. -1 is a reference to nothing.
 Int = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
@@ -18,3 +20,20 @@ class Record(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_f
 
     Changing a record's fields changes the file format: see `storage.VERSION`.
     """
+
+
+R = TypeVar("R", bound=Record)
+
+
+def add_up(records: Sequence[R], **others: object) -> R:
+    """Each field is the sum over `records`, but for the `others`, which are given."""
+    amounts = (field for field in records[0].__struct_fields__ if field not in others)
+    return replace(records[0], **others, **{field: sum(getattr(r, field) for r in records) for field in amounts})
+
+
+def add_alike(records: Iterable[R], *keys: str) -> tuple[R, ...]:
+    """One record for each value of the fields `keys`, with the sums of the other fields."""
+    groups: dict[tuple[object, ...], list[R]] = {}
+    for record in records:
+        groups.setdefault(tuple(getattr(record, key) for key in keys), []).append(record)
+    return tuple(add_up(group, **dict(zip(keys, values, strict=True))) for values, group in groups.items())

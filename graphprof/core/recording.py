@@ -64,6 +64,7 @@ class OpCount(Record, frozen=True):
     known: bool = True
     after: Int = NO_PARENT  # The node last called before the op first ran, which places it among the rows.
     outside: bool = False  # It is of a backward pass that ran after the call, and so is in none of its times.
+    moved_bytes: BigInt = 0  # Read and written.
 
 
 class Values(Record, frozen=True):
@@ -100,6 +101,46 @@ class Tokens(Record, frozen=True):
     new: Int = 0
 
 
+class OpTime(Record, frozen=True):
+    """The executions of one op, summed over the explained runs."""
+
+    name: str
+    calls: Int
+    ns: Int
+
+
+class Sample(Record, frozen=True):
+    """The time that the sampler found in one Python function, summed over the explained runs."""
+
+    function: str
+    file: str  # Relative to its package.
+    line: Int
+    python_ns: Int = 0
+    wait_ns: Int = 0
+
+
+class Explanation(Record, frozen=True):
+    """How the net time of the explained calls divides."""
+
+    calls: Int = 0
+    op_ns: Int = 0
+    python_ns: Int = 0
+    wait_ns: Int = 0
+    ops: tuple[OpTime, ...] = ()
+    samples: tuple[Sample, ...] = ()
+
+
+class Roof(Record, frozen=True, order=True):
+    """The most that a device computes in one dtype, and moves to and from its memory, in a second."""
+
+    device: str
+    dtype: str
+    threads: Int
+    macs_per_s: Finite
+    bytes_per_s: Finite
+    given: bool = False  # By the user, and not measured.
+
+
 class Path(Record, frozen=True):
     """The calls of one node under one chain of callers. A parent comes before its children."""
 
@@ -109,6 +150,7 @@ class Path(Record, frozen=True):
     timing: Timing = Timing()
     metering: Metering = Metering()
     tokens: Tokens = Tokens()
+    explanation: Explanation = Explanation()
 
 
 class Track(Record, frozen=True, order=True):
@@ -174,3 +216,4 @@ class Recording(Record, frozen=True):
     rank_ns: tuple[tuple[Int, ...], ...] = ()  # For each rank, each node's total time.
     other_workers: bool = False  # While metering, a child process worked or a model kept a thread of its own.
     gaps: tuple[Gap, ...] = ()  # Those noticed while recording. Others follow from the figures.
+    roofs: tuple[Roof, ...] = ()
