@@ -14,16 +14,18 @@ from graphprof.core.recording import NO_PARENT, Gap, Recording, Run, Timing
 from graphprof.discovery import roots
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.changes import change_finder, count_replacements
-from graphprof.discovery.describe import GpuFinder, configuration, describe_nodes
+from graphprof.discovery.describe import describe_nodes
+from graphprof.discovery.devices import GpuFinder
 from graphprof.discovery.entries import PatchedEntries
+from graphprof.discovery.machine import configuration
 from graphprof.discovery.section_names import SectionNames
 from graphprof.discovery.watch import Watch
 from graphprof.options import Options
 from graphprof.patching import queues, threads
 from graphprof.patching.compilers import guarded_classes, hide_from_torchscript
-from graphprof.patching.modulecalls import when_weights_are_made
 from graphprof.patching.overhead import recording_costs
 from graphprof.patching.process import lock, raise_recursion_limit
+from graphprof.patching.registrations import when_weights_are_made
 from graphprof.patching.sections import Section
 from graphprof.patching.underway import record_underway
 from graphprof.patching.wrappers import keep_from_compiler, wrap
@@ -104,15 +106,13 @@ class Attachment:
         """From now on, look for replaced sub-models and displaced wrappers as each request begins."""
         self._find_changes = change_finder(self.catalog, self._entries.patches())
         self.tracer.before_request = self._before_request
-        if not guarded_classes():  # Compiled code may check that torch has no such hook.
-            self._undo.callback(count_replacements())
+        self._undo.callback(count_replacements())
 
     def watch_first_runs(self) -> None:
         """Also those after a reset, and after any model has been built."""
         self._is_live = True
         self.watch.restart()
-        if not guarded_classes():
-            self._undo.callback(when_weights_are_made(self.watch.restart))
+        self._undo.callback(when_weights_are_made(self.watch.restart))
 
     def _found_running(self, model: object, frames: Sequence[FrameType]) -> None:
         if self.on_found:

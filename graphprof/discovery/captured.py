@@ -35,9 +35,13 @@ def _mentioned(code: CodeType) -> Iterator[str]:
             yield from _mentioned(constant)
 
 
+def globals_named_by(function: FunctionType) -> dict[str, object]:
+    return {name: function.__globals__[name] for name in _mentioned(function.__code__) if name in function.__globals__}
+
+
 def _named_by(function: FunctionType) -> Iterator[tuple[str, object]]:
     code, defaults = function.__code__, function.__defaults__ or ()
-    yield from ((name, function.__globals__[name]) for name in _mentioned(code) if name in function.__globals__)
+    yield from globals_named_by(function).items()
     yield from zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults, strict=False)
     yield from (function.__kwdefaults__ or {}).items()
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -139,16 +139,11 @@ class Catalog:
     def search_again(self, indices: Iterable[int]) -> None:
         """Catch up with the sub-models that these nodes have loaded or replaced."""
         contents = {index: self._contents(self.nodes[index]) for index in indices}
-        lent = {}
-        for index, found in contents.items():
-            if (node := self.nodes[index]).model() is not None:
-                now = [self.index_of(sub.model) for sub in found.models] if found else []
-                # Unless something has taken its place, a missing model may only be in use, or unloaded for a while.
-                taken = [link for link in node.links if self._is_taken(link, node.model(), None in now)]
-                replaced = {self.index_of(link.target()) for link in taken}
-                gone = {*node.declares, *node.borrows}.difference(now, node.given, replaced)
-                lent[node] = tuple(at for at in sorted(gone) if self.nodes[at].model() is not None), node.links
-                node.declares, node.borrows = (*node.given, *(at for at in now if at is not None)), lent[node][0]
+        lent = {
+            node: self._keep_lent(node, found)
+            for index, found in contents.items()
+            if (node := self.nodes[index]).model() is not None
+        }
         reached = in_declared_order(self.nodes, self.roots, borrowed=True)
         self._vacate([at for at, node in enumerate(self.nodes) if at not in reached and node.type != "section"])
         self.vacate_dead()
@@ -160,6 +155,20 @@ class Catalog:
             node.borrows = tuple(at for at in dict.fromkeys(node.borrows + missing) if not self.nodes[at].vacant)
             watched = {tuple(link.steps) for link in node.links}
             node.links = [*node.links, *(link for link in links if link.steps and tuple(link.steps) not in watched)]
+
+    def _keep_lent(self, node: Found, found: Contents | None) -> tuple[tuple[int, ...], Sequence[Link]]:
+        """Unless something has taken its place, a missing model may only be in use, or unloaded for a while.
+
+        The node borrows those. Gives them, and where it used to keep its models.
+        """
+        now = [self.index_of(sub.model) for sub in found.models] if found else []
+        taken = [link for link in node.links if self._is_taken(link, node.model(), None in now)]
+        gone = {*node.declares, *node.borrows}.difference(
+            now, node.given, (self.index_of(link.target()) for link in taken)
+        )
+        node.declares = (*node.given, *(at for at in now if at is not None))
+        node.borrows = tuple(at for at in sorted(gone) if self.nodes[at].model() is not None)
+        return node.borrows, node.links
 
     def _is_taken(self, link: Link, holder: object, has_new_models: bool) -> bool:
         if not link.steps:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
-from types import ModuleType
-from typing import Any
 
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.nodes import Link
 from graphprof.patching.methods import Patch
-from graphprof.patching.process import Shared, Undo, when_imported
+from graphprof.patching.process import Shared
+from graphprof.patching.registrations import when_modules_are_replaced
 from graphprof.tracing.objects import Ref
 
 _ALWAYS_CHECKED = 64
@@ -20,17 +19,12 @@ _SECONDS_PER_CHECK = 50e-6  # About a hundred times what one takes.
 _replacements = 0  # How often any torch module has had a sub-module assigned over another.
 
 
-def _on_registration(module: Any, name: str, child: object) -> None:
+def _count_replacement() -> None:
     global _replacements
-    if name in module._modules:
-        _replacements += 1
+    _replacements += 1
 
 
-def _add_hook(modules: ModuleType) -> Undo:
-    return modules.register_module_module_registration_hook(_on_registration).remove
-
-
-count_replacements = Shared(lambda: [when_imported("torch.nn.modules.module", _add_hook)]).use
+count_replacements = Shared(lambda: [when_modules_are_replaced(_count_replacement)]).use
 
 
 class _Checks:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
 from types import FrameType, ModuleType
 
 from graphprof.discovery.kinds import Kinds
-from graphprof.tracing.objects import COLLECTIONS, SCALARS, builtin_base, state_of
+from graphprof.discovery.members import items_of
+from graphprof.tracing.objects import COLLECTIONS, SCALARS, state_of
 
 _MOST_OBJECTS = 5_000
 # The attributes of these are reached as if they were their holder's own.
@@ -56,9 +56,7 @@ def _path_to(model: object, starts: list[tuple[str, object]], mentioned: Collect
 def _members(thing: object, mentioned: Collection[str], kinds: Kinds) -> Iterator[tuple[str, object]]:
     cls = type(thing)
     if issubclass(cls, COLLECTIONS):
-        items = dict.items(thing) if issubclass(cls, dict) else enumerate(builtin_base(thing).__iter__(thing))  # type: ignore[arg-type]
-        for position, (key, item) in enumerate(list(islice(items, _MOST_OBJECTS // 10))):
-            yield str(key if type(key) in (str, int) else position), item
+        yield from ((label, item) for label, _, item in items_of(thing, 0, _MOST_OBJECTS // 10))
         return
     attributes = dict(state_of(thing))
     if not issubclass(cls, type | ModuleType):

@@ -13,6 +13,7 @@ from typing import Any
 
 from graphprof.patching.compilers import around_compiles, is_checked, never_compile
 from graphprof.patching.process import Shared, Undo, lock, when_imported
+from graphprof.patching.registrations import when_weights_are_made as when_weights_are_made
 from graphprof.tracing.torchstate import compiling_test
 
 Observer = Callable[[Any], None]
@@ -77,10 +78,3 @@ def observe(observer: Observer) -> Undo:
 def resume() -> None:
     if (cls := getattr(sys.modules.get(_MODULES), "Module", None)) and vars(cls)[_NAME] is None:
         _update()
-
-
-def when_weights_are_made(action: Callable[[], None]) -> Undo:
-    def hook(module: object, name: str, weight: object) -> None:
-        action()
-
-    return when_imported(_MODULES, lambda modules: modules.register_module_parameter_registration_hook(hook).remove)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 
+from graphprof.discovery.captured import globals_named_by
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.functions import FUNCTION_CALL
 
@@ -26,7 +27,7 @@ class TaskNames:
         """Those that the function's helpers name, in whatever module. The nearest use of a name decides."""
         named: dict[str, object] = {}
         for function in islice(_reachable(self._function), _MOST_FUNCTIONS):
-            named = {**_named_by(function), **named}
+            named = {**globals_named_by(function), **named}
         return SimpleNamespace(**named)
 
     def node_at(self, path: str) -> int | None:
@@ -38,15 +39,6 @@ class TaskNames:
         return None if model is None else self._catalog.index_of(model)
 
 
-def _named_by(function: FunctionType) -> dict[str, object]:
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if type(inner) is type(code)]
-    return {
-        name: function.__globals__[name] for code in codes for name in code.co_names if name in function.__globals__
-    }
-
-
 def _reachable(start: object) -> Iterator[FunctionType]:
     """The functions that `start` may call by name, nearest first."""
     waiting, seen = [start], set[int]()
@@ -56,7 +48,7 @@ def _reachable(start: object) -> Iterator[FunctionType]:
         seen.add(id(thing))
         if type(thing) is FunctionType:
             yield thing
-            for value in _named_by(thing).values():
+            for value in globals_named_by(thing).values():
                 is_module = type(value) is ModuleType
                 waiting += [vars(value).get(name) for name in thing.__code__.co_names] if is_module else [value]
             waiting.append(vars(thing).get("__wrapped__"))

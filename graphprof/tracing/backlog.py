@@ -48,7 +48,7 @@ class Backlog(NamedTuple):
     due: Sequence[Folded] = ()  # Parts that a later flush is to add to the figures, in this order.
 
 
-class Batch:
+class Intake:
     """One step of a backlog: take in more spans, then release the runs and parts that are to be folded."""
 
     def __init__(self, backlog: Backlog, spans: Sequence[Span], records: Records, growing: set[int], keep: int) -> None:

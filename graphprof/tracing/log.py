@@ -13,7 +13,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from graphprof.tracing.aggregates import Aggregates
-from graphprof.tracing.backlog import Backlog, Batch, HeldRun
+from graphprof.tracing.backlog import Backlog, HeldRun, Intake
 from graphprof.tracing.devices import DeviceClock
 from graphprof.tracing.fold import Folded
 from graphprof.tracing.records import flagged, records_of
@@ -56,9 +56,9 @@ class Log:
             try:
                 self._is_busy = True
                 before = self._flushed
-                batch, taken, now_ns = self._next_batch(before, wait=False)
-                aggregates = _plus(before.aggregates, batch.release(now_ns, _MOST_PER_FLUSH))
-                self._commit(before, aggregates, batch, taken)
+                intake, taken, now_ns = self._next_intake(before, wait=False)
+                aggregates = _plus(before.aggregates, intake.release(now_ns, _MOST_PER_FLUSH))
+                self._commit(before, aggregates, intake, taken)
             finally:
                 self._is_busy = False
 
@@ -68,31 +68,31 @@ class Log:
             before = self._flushed
             if not (self.spans or before.backlog.open or before.backlog.held or before.backlog.due):
                 return before.aggregates, _in_order(before.backlog)
-            batch, _, now_ns = self._whole_batch(before)
-        running = batch.open["run"][batch.open["flags"] & (ROOT | UNTIMED) == ROOT].tolist()
-        so_far = batch.in_flight - {*running, *batch.growing} | batch.in_flight & {own_run}
-        return _plus(before.aggregates, batch.release(now_ns, math.inf, so_far)), _in_order(batch.backlog())
+            intake, _, now_ns = self._whole_intake(before)
+        running = intake.open["run"][intake.open["flags"] & (ROOT | UNTIMED) == ROOT].tolist()
+        so_far = intake.in_flight - {*running, *intake.growing} | intake.in_flight & {own_run}
+        return _plus(before.aggregates, intake.release(now_ns, math.inf, so_far)), _in_order(intake.backlog())
 
     def reset(self, own_run: int) -> None:
         """Runs in flight are dropped. The caller's own goes on from now, as does work that has outlived its root."""
         with self._lock:
             before = self._flushed
-            batch, taken, now_ns = self._whole_batch(before)
-            parts = batch.release(now_ns, math.inf, batch.in_flight)
-            dropped = set(batch.open["run"][flagged(batch.open, ROOT)].tolist()) - {own_run}
-            batch.drop(dropped)
-            self._commit(before, _plus(before.aggregates, parts).emptied(dropped), batch, taken)
+            intake, taken, now_ns = self._whole_intake(before)
+            parts = intake.release(now_ns, math.inf, intake.in_flight)
+            dropped = set(intake.open["run"][flagged(intake.open, ROOT)].tolist()) - {own_run}
+            intake.drop(dropped)
+            self._commit(before, _plus(before.aggregates, parts).emptied(dropped), intake, taken)
             self.clock.reset()
 
-    def _whole_batch(self, flushed: _Flushed) -> tuple[Batch, list[Span], int]:
+    def _whole_intake(self, flushed: _Flushed) -> tuple[Intake, list[Span], int]:
         was_busy = self._is_busy
         try:
             self._is_busy = True
-            return self._next_batch(flushed, wait=True)
+            return self._next_intake(flushed, wait=True)
         finally:
             self._is_busy = was_busy
 
-    def _next_batch(self, flushed: _Flushed, wait: bool) -> tuple[Batch, list[Span], int]:
+    def _next_intake(self, flushed: _Flushed, wait: bool) -> tuple[Intake, list[Span], int]:
         """With `wait`, it holds the whole log, and waits for the device to reach every span."""
         self._drop_taken(flushed)
         taken = self.spans[: None if wait else _MOST_PER_FLUSH]
@@ -101,11 +101,11 @@ class Log:
         later = self.spans[len(taken) :]
         now_ns = self.clock.to_device_times(spans, records, later, wait)
         growing = {span.run.id for span in later}
-        return Batch(flushed.backlog, spans, records, growing, self._keep_runs), taken, now_ns
+        return Intake(flushed.backlog, spans, records, growing, self._keep_runs), taken, now_ns
 
-    def _commit(self, before: _Flushed, aggregates: Aggregates, batch: Batch, taken: list[Span]) -> None:
+    def _commit(self, before: _Flushed, aggregates: Aggregates, intake: Intake, taken: list[Span]) -> None:
         if self._flushed is before:  # Unless a signal handler has flushed or reset meanwhile.
-            self._flushed = _Flushed(aggregates, batch.backlog(), len(taken), taken[0] if taken else None)
+            self._flushed = _Flushed(aggregates, intake.backlog(), len(taken), taken[0] if taken else None)
             self._drop_taken(self._flushed)
             self.clock.forget(before.backlog.open, taken, keep=self._flushed.backlog.open)
 
