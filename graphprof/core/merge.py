@@ -53,28 +53,33 @@ def add_values(parts: Iterable[Values | None]) -> Values | None:
     return Values(state, elements, zeros, nans, infs, mean, variance, low, high)
 
 
+def _add_ops(counts: Iterable[OpCount]) -> tuple[OpCount, ...]:
+    ops: dict[tuple[object, ...], OpCount] = {}
+    for op in counts:
+        key = op.name, op.output_shape, op.known, op.outside, op.device
+        if seen := ops.get(key):
+            moved = None if seen.moved_bytes is None or op.moved_bytes is None else seen.moved_bytes + op.moved_bytes
+            op = replace(
+                seen,
+                calls=seen.calls + op.calls,
+                macs=seen.macs + op.macs,
+                other_flops=seen.other_flops + op.other_flops,
+                moved_bytes=moved,
+            )
+        ops[key] = op
+    return tuple(ops.values())
+
+
 def add_meterings(meterings: Sequence[Metering]) -> Metering:
-    filled = [metering for metering in meterings if metering.calls or metering.ops]
+    filled = [metering for metering in meterings if metering.calls or metering.ops or metering.moves]
     if len(filled) < 2:
         return filled[0] if filled else Metering()
-    ops: dict[tuple[str, str, bool, bool], OpCount] = {}
-    for metering in filled:
-        for op in metering.ops:
-            key = op.name, op.output_shape, op.known, op.outside
-            if seen := ops.get(key):
-                op = replace(
-                    seen,
-                    calls=seen.calls + op.calls,
-                    macs=seen.macs + op.macs,
-                    other_flops=seen.other_flops + op.other_flops,
-                    moved_bytes=seen.moved_bytes + op.moved_bytes,
-                )
-            ops[key] = op
     return replace(
         filled[0],
         calls=sum(metering.calls for metering in filled),
         runs=sum(metering.runs for metering in filled),
-        ops=tuple(ops.values()),
+        ops=_add_ops(op for metering in filled for op in metering.ops),
+        moves=_add_ops(op for metering in filled for op in metering.moves),
         output_bytes=sum(metering.output_bytes for metering in filled),
         peak_bytes=max(metering.peak_bytes for metering in filled),
         values=add_values(metering.values for metering in filled),
@@ -82,8 +87,12 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
 
 
 def renumber_ops(metering: Metering, nodes: dict[int, int]) -> Metering:
-    ops = tuple(replace(op, after=nodes.get(op.after, NO_PARENT)) for op in metering.ops)
-    return replace(metering, ops=ops) if ops else metering
+    def renumbered(ops: Sequence[OpCount]) -> tuple[OpCount, ...]:
+        return tuple(replace(op, after=nodes.get(op.after, NO_PARENT)) for op in ops)
+
+    if not (metering.ops or metering.moves):
+        return metering
+    return replace(metering, ops=renumbered(metering.ops), moves=renumbered(metering.moves))
 
 
 class PathTree:

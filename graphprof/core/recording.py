@@ -64,7 +64,8 @@ class OpCount(Record, frozen=True):
     known: bool = True
     after: Int = NO_PARENT  # The node last called before the op first ran, which places it among the rows.
     outside: bool = False  # It is of a backward pass that ran after the call, and so is in none of its times.
-    moved_bytes: BigInt = 0  # Read and written.
+    moved_bytes: BigInt | None = None  # Read and written.
+    device: str = "cpu"
 
 
 class Values(Record, frozen=True):
@@ -91,6 +92,7 @@ class Metering(Record, frozen=True):
     values: Values | None = None
     runs: Int = 0  # At a root that `focus` made: the metered runs of the root that it was under.
     under: str = ""  # That root's name, if there were several.
+    moves: tuple[OpCount, ...] = ()  # The ops that move bytes and compute nothing, such as copies and lookups.
 
 
 class Tokens(Record, frozen=True):

@@ -103,7 +103,8 @@ def _check(recording: Recording) -> None:
     require(all(len(rank) == nodes for rank in recording.rank_ns), "rank_ns does not match the nodes")
     require(recording.flops_per_mac in (1, 2), "flops_per_mac is neither 1 nor 2")
     big_ints = [path.timing.durations.squares for path in paths]
-    big_ints += [max(op.macs, op.other_flops, op.moved_bytes) for path in paths for op in path.metering.ops]
+    ops = [op for path in paths for op in (*path.metering.ops, *path.metering.moves)]
+    big_ints += [max(op.macs, op.other_flops, op.moved_bytes or 0) for op in ops]
     require(max(big_ints, default=0) < _MAX_BIG_INT, "a count is out of range")
     for weight in recording.weights or ():
         require(0 < len(weight.names) == len(weight.nodes), "a weight's names do not match its nodes")
