@@ -1,0 +1,1 @@
+"""Why a run is slow, concluded from its recording alone."""
