@@ -83,6 +83,7 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
         output_bytes=sum(metering.output_bytes for metering in filled),
         peak_bytes=max(metering.peak_bytes for metering in filled),
         values=add_values(metering.values for metering in filled),
+        patterns=add_up([metering.patterns for metering in filled]),
     )
 
 

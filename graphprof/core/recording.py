@@ -82,6 +82,18 @@ class Values(Record, frozen=True):
     max: Finite | None = None
 
 
+class Patterns(Record, frozen=True):
+    """How the metered calls were made, as counts."""
+
+    autograd_ops: Int = 0  # Those that autograd recorded.
+    backward_ops: Int = 0
+    training_ops: Int = 0  # Dropout, and batch norm that updated its statistics.
+    positions: Int = 0  # In the padding masks that the calls were given.
+    padded_positions: Int = 0
+    chained_loops: Int = 0  # Loops of these calls in which one read what the last had computed.
+    independent_loops: Int = 0  # Those in which it did not. A loop over Python values is in neither.
+
+
 class Metering(Record, frozen=True):
     calls: Int = 0
     ops: tuple[OpCount, ...] = ()
@@ -93,6 +105,7 @@ class Metering(Record, frozen=True):
     runs: Int = 0  # At a root that `focus` made: the metered runs of the root that it was under.
     under: str = ""  # That root's name, if there were several.
     moves: tuple[OpCount, ...] = ()  # The ops that move bytes and compute nothing, such as copies and lookups.
+    patterns: Patterns = Patterns()
 
 
 class Tokens(Record, frozen=True):
