@@ -31,7 +31,7 @@ def add_timings(timings: Sequence[Timing]) -> Timing:
 
 def add_explanations(parts: Sequence[Explanation]) -> Explanation:
     ops = add_alike((op for part in parts for op in part.ops), "name")
-    samples = add_alike((sample for part in parts for sample in part.samples), "function", "file", "line")
+    samples = add_alike((sample for part in parts for sample in part.samples), "function", "file", "line", "caller")
     return add_up(parts, ops=ops, samples=samples)
 
 

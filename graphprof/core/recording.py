@@ -132,6 +132,8 @@ class Sample(Record, frozen=True):
     line: Int
     python_ns: Int = 0
     wait_ns: Int = 0
+    count: Int = 0  # Of the samples.
+    caller: str = ""  # With its file's name and its line.
 
 
 class Explanation(Record, frozen=True):
