@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from graphprof.core.recording import Gap, Recording
-from graphprof.discovery.describe import device_of
+from graphprof.discovery.devices import device_of
 from graphprof.discovery.nodes import Found
 from graphprof.meters.dispatch import unwatched
 from graphprof.oneshot.saved import is_dense

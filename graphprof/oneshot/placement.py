@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from graphprof.discovery.describe import device_of
+from graphprof.discovery.devices import device_of
 from graphprof.discovery.nodes import Found
 from graphprof.tracing.accelerator import Accelerator
 

@@ -25,8 +25,7 @@ from graphprof.oneshot.inputs import Arguments
 from graphprof.oneshot.randomness import SavedGenerator
 from graphprof.oneshot.saved import Saved, SavedAttributes, SavedTensor, restore_all
 from graphprof.oneshot.state import Keeper
-from graphprof.patching.compilers import guarded_classes
-from graphprof.patching.modulecalls import when_weights_are_made
+from graphprof.patching.registrations import when_weights_are_made
 
 Meterings = dict[int, Metering]  # By path.
 _SET_UP_SHARE = 0.01  # A first run may do this much more than later ones, as when it makes a table of positions.
@@ -112,10 +111,7 @@ class MeteredRuns:
     def count(self) -> None:
         """All of `summary`: one run, or two if the first may have made weights, which are no part of a run's memory."""
         with ExitStack() as stack:
-            if guarded_classes():  # Compiled code may check that torch has no such hook.
-                self._note_weights()
-            else:
-                stack.callback(when_weights_are_made(self._note_weights))
+            stack.callback(when_weights_are_made(self._note_weights))
             self._first = kept = self._meter(0)
         self._check_for_an_old_answer()
         found = any(node.model() is not None for node in self._attachment.catalog.nodes[self._known_nodes :])
