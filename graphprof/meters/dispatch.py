@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphprof.meters import rules
+from graphprof.meters import rules, traffic
 from graphprof.meters.kernels import composite_exceptions, has_kernel
 from graphprof.patching.process import Shared, Undo, when_imported
 
@@ -44,7 +44,8 @@ class Op:
 
     __slots__ = (
         "_composite", "_func", "_own_kernels", "_restored", "_run",
-        "allocates", "is_attention", "is_free", "is_view", "leaves_unwritten", "name", "operands", "rule", "writes",
+        "allocates", "is_attention", "is_free", "is_view", "leaves_unwritten", "name", "operands", "rule",
+        "traffic", "writes",
     )  # fmt: skip
     name: str
     is_view: bool
@@ -54,6 +55,7 @@ class Op:
     leaves_unwritten: bool  # It only allocates.
     operands: int | None  # How many of the first arguments may hold tensors that it uses.
     rule: rules.Rule | None
+    traffic: traffic.Traffic | None  # Gives the bytes that a call moved.
     writes: list[tuple[int, str]]  # The position and name of each argument that it may change.
 
     def __init__(self, func: Any) -> None:
@@ -83,6 +85,7 @@ class Op:
             self._read_kernels()
         self.leaves_unwritten = self.name in _UNINITIALIZED
         self.is_attention = rules.is_attention(self.name)
+        self.traffic = None if self.is_view else traffic.find(self.name, getattr(func, "_schema", None))
         self._find_rule()
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from contextvars import Context, ContextVar
 from typing import cast
 from weakref import WeakMethod
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from graphprof.meters.backward import GraphOwners, in_backward
@@ -22,6 +22,7 @@ from graphprof.tracing.shapes import arrays_in, describe_arguments, describe_arr
 from graphprof.tracing.span import FAILED, FIRST_ITEM, RESUMED, ROOT, SUSPENDED, Span
 
 _ONLY_TENSORS = {Tensor}
+_NO_COST = 0, 0
 
 
 def _call_of(span: Span) -> MeteredCall:
@@ -120,7 +121,8 @@ class Session:
         if span.run.listener is not self or not self.active:
             return  # Another request's op.
         call = span.state if isinstance(span.state, MeteredCall) else self._owners.running()
-        self._owners.claim(call)
+        if is_grad_enabled():  # Otherwise the op has made no autograd node.
+            self._owners.claim(call)
         if call is None:
             uses_weights = (id(getattr(a, "_base", None)) in meter.usage or id(a) in meter.usage for a in args)
             if not op.is_free and any(uses_weights):
@@ -139,26 +141,28 @@ class Session:
             call.peak = now
         if is_outside:
             call.note_later_peak(now)
+        device = "cpu"
         if tensors and not tensors[0].is_cpu:
             meter.allocator.note(tensors, op.allocates)
+            device = str(tensors[0].device)
         if op.leaves_unwritten or call.has_exported or meter.unseen.unwritten:
             meter.unseen.after_op(op, args, kwargs, tensors, call)
         if is_outside or not call.run.open_calls:  # A backward pass, or plain code that has outlived its call.
             meter.unfinished.add(call.run)
-        if op.is_free:
-            meter.saw_tensors = True
-            return
-
-        cost = op.rule(args, kwargs, out) if op.rule else None
-        key = op.name, describe_array(tensors[0]) if tensors else "", cost is not None, is_outside
-        row = call.tally.ops.setdefault(key, OpTally(call.last_child))
-        row.calls += 1
-        if cost is not None:
-            macs, other_flops = cost
-            row.macs += macs
-            row.other_flops += other_flops
         if op.is_attention:
             meter.attention = True
+        elif op.is_free:
+            meter.saw_tensors = True
+            if op.traffic is None:
+                return
+
+        cost = op.rule(args, kwargs, out) if op.rule else _NO_COST if op.is_free else None
+        rows = call.tally.moves if op.is_free else call.tally.ops
+        key = op.name, describe_array(tensors[0]) if tensors else "", cost is not None, is_outside, device
+        if (row := rows.get(key)) is None:
+            row = rows[key] = OpTally(call.last_child)
+        macs, other_flops = cost or _NO_COST
+        row.add(macs, other_flops, op.traffic(args, kwargs, out) if op.traffic else 0)
 
 
 def _tensors(out: object) -> Sequence[Tensor]:

@@ -78,11 +78,8 @@ class StatedCosts:
         if (ops := self._ask(node, state, call._replace(result=result), _checked_op, "compute")) is None:
             return
         for op in ops:
-            key = op.name, op.output_shape, op.known, False
-            row = metered.tally.ops.setdefault(key, OpTally(metered.last_child))
-            row.calls += 1
-            row.macs += op.macs
-            row.other_flops += op.other_flops
+            key = op.name, op.output_shape, op.known, False, "cpu"
+            metered.tally.ops.setdefault(key, OpTally(metered.last_child)).add(op.macs, op.other_flops, None)
         self._counted.add(index)
         own = metered if metered.node == index else metered.caller
         if own and own.caller:  # What it handed to NumPy was for this call, so that is no sign of unseen work.

@@ -15,7 +15,7 @@ from graphprof.tracing.shapes import arrays_in, describe, shape_text
 Tensor, _STRIDED = torch.Tensor, torch.strided
 
 
-OpKey = tuple[str, str, bool, bool]  # An `OpCount`'s name, output shape, `known` and `outside`.
+OpKey = tuple[str, str, bool, bool, str]  # An `OpCount`'s name, output shape, `known`, `outside` and device.
 
 
 class OpTally(Struct, gc=False):
@@ -23,12 +23,19 @@ class OpTally(Struct, gc=False):
     calls: int = 0
     macs: int = 0
     other_flops: int = 0
+    moved_bytes: int | None = 0
+
+    def add(self, macs: int, other_flops: int, moved_bytes: int | None) -> None:
+        self.calls += 1
+        self.macs += macs
+        self.other_flops += other_flops
+        self.moved_bytes = None if moved_bytes is None or self.moved_bytes is None else self.moved_bytes + moved_bytes
 
 
 class Tally:
     """One path's figures in one run."""
 
-    __slots__ = ("calls", "input_shape", "ops", "output_bytes", "output_shape", "peak_bytes", "values")
+    __slots__ = ("calls", "input_shape", "moves", "ops", "output_bytes", "output_shape", "peak_bytes", "values")
 
     def __init__(self, input_shape: str) -> None:
         self.calls = self.output_bytes = self.peak_bytes = 0
@@ -36,18 +43,24 @@ class Tally:
         self.output_shape = ""
         self.values: Values | None = None
         self.ops: dict[OpKey, OpTally] = {}
+        self.moves: dict[OpKey, OpTally] = {}
 
     def take(self) -> Metering:
         """What has been counted since this was last asked."""
-        ops = [
-            OpCount(name, shape, op.calls, op.macs, op.other_flops, known, op.after, outside)
-            for (name, shape, known, outside), op in self.ops.items()
-        ]
-        taken = Metering(
-            self.calls, tuple(ops), self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape, self.values
-        )
-        self.calls, self.output_bytes, self.ops, self.values = 0, 0, {}, None
+        sizes = self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape
+        taken = Metering(self.calls, _counts(self.ops), *sizes, self.values, moves=_counts(self.moves))
+        self.calls, self.output_bytes, self.ops, self.moves, self.values = 0, 0, {}, {}, None
         return taken
+
+
+def _counts(rows: dict[OpKey, OpTally]) -> tuple[OpCount, ...]:
+    if not rows:
+        return ()
+    counts = [
+        OpCount(name, shape, op.calls, op.macs, op.other_flops, known, op.after, outside, op.moved_bytes, device)
+        for (name, shape, known, outside, device), op in rows.items()
+    ]
+    return tuple(counts)
 
 
 class MeteredRun:

@@ -1,0 +1,151 @@
+"""A machine's roofs: the fastest that its devices multiply and move memory, as measured or as the user gives them."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from graphprof.core.errors import check_choice
+from graphprof.core.recording import Path, Roof
+from graphprof.core.roofline import dtype_of
+
+Kernel = tuple[Callable[[], object], int]  # What to time, and the MACs or the bytes of one call.
+
+_DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "float8")
+_KERNEL_S = 0.07  # For each kernel. A dtype has two, and so has the bandwidth.
+_LONG_ENOUGH_S = 0.002  # A call that takes this long is not held back by its fixed costs.
+_BYTES_PER_THREAD = 64 << 20  # Of the buffer that is moved, which must be well beyond the caches.
+_EXAMPLE = '{"flops_per_s": 19.5e12, "bytes_per_s": 1.5e12}'
+_measuring = threading.Lock()  # Two measurements at once would halve each other.
+
+
+class GivenRoofs(NamedTuple):
+    flops_per_s: Mapping[str, float]  # By dtype, with two FLOPs for a MAC, as on a data sheet.
+    bytes_per_s: float
+
+
+def checked_roofs(roofs: object) -> GivenRoofs | None:
+    """The `roofs` option. One figure for `flops_per_s` serves every dtype."""
+    if roofs is None:
+        return None
+    if not isinstance(roofs, Mapping):
+        raise TypeError(f"roofs must be a dict such as {_EXAMPLE}, not {roofs!r}")
+    for key in roofs:
+        check_choice("key in roofs:", key, GivenRoofs._fields)
+    if missing := [key for key in GivenRoofs._fields if key not in roofs]:
+        raise ValueError(f"roofs lacks {' and '.join(missing)}: give both, as in {_EXAMPLE}")
+    flops = roofs["flops_per_s"]
+    by_dtype = flops if isinstance(flops, Mapping) else dict.fromkeys(_DTYPES, flops)
+    rates = {str(dtype).removeprefix("torch."): _rate("flops_per_s", rate) for dtype, rate in by_dtype.items()}
+    for dtype in rates:
+        check_choice("dtype in roofs:", dtype, _DTYPES)
+    if "float32" not in rates:
+        raise ValueError("flops_per_s in roofs needs a figure for 'float32', which bounds the ops that are no products")
+    return GivenRoofs(rates, _rate("bytes_per_s", roofs["bytes_per_s"]))
+
+
+def _rate(key: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 1e6 <= float(value) < 1e30:
+        raise ValueError(f"{key} in roofs must be a number of at least 1e6, such as 1.5e12 for 1.5 T, not {value!r}")
+    return float(value)
+
+
+def roofs_for(paths: Iterable[Path], given: GivenRoofs | None = None) -> tuple[Roof, ...]:
+    """For each device and dtype of the metered ops. Given figures are of the accelerators, if any was used."""
+    used = {(op.device, dtype_of(op)) for path in paths for op in (*path.metering.ops, *path.metering.moves)}
+    devices = {device for device, _ in used} - {"meta"}
+    roofs = []
+    for device, dtype in sorted(used | {(device, "float32") for device in devices}):
+        threads = torch.get_num_threads() if device == "cpu" else 0
+        if given and device in (devices - {"cpu"} or devices):
+            if dtype in given.flops_per_s:
+                roofs.append(Roof(device, dtype, threads, given.flops_per_s[dtype] / 2, given.bytes_per_s, given=True))
+        elif device in devices and dtype in _DTYPES:
+            with _measuring, _disable_current_modes(), torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                rates = _peak_macs(device, dtype, threads), _bandwidth(device, threads)
+            roofs += [Roof(device, dtype, threads, *rates)] if all(rates) else []
+    return tuple(roofs)
+
+
+@cache
+def _peak_macs(device: str, dtype: str, threads: int) -> float:
+    """Libraries differ in which they do best. 0 if the device has neither kernel. `threads` is for the cache."""
+    kernels = (_int8_product, _int8_linear) if dtype == "int8" else (_product, _convolution)
+    best = 0.0
+    for make in kernels:
+        with suppress(Exception), torch.autocast(torch.device(device).type, enabled=False):
+            deadline, size = time.perf_counter() + _KERNEL_S, 64
+            while True:  # The size grows with the speed, which differs a millionfold from device to device.
+                run, macs = make(size, device, dtype)
+                seconds = _fastest(run, device, 0)
+                if seconds > _LONG_ENOUGH_S or size >= 8192 or time.perf_counter() > deadline:
+                    break
+                best, size = max(best, macs / seconds), 2 * size
+            best = max(best, macs / min(seconds, _fastest(run, device, deadline)))
+    return best
+
+
+@cache
+def _bandwidth(device: str, threads: int) -> float:
+    """The faster of a copy and of plain reading, as a product with a vector does it. 0 if there is no room."""
+    with suppress(Exception), torch.autocast(torch.device(device).type, enabled=False):
+        size = _BYTES_PER_THREAD * min(max(threads or 8, 2), 8)
+        buffer = _filled((2, size // 8), device, "float32")
+        rows, vector = buffer.view(-1, 2048), _filled((2048,), device, "float32")
+        kernels: list[Callable[[], object]] = [lambda: buffer[0].copy_(buffer[1]), lambda: torch.mv(rows, vector)]
+        return size / min(_fastest(run, device, time.perf_counter() + _KERNEL_S) for run in kernels)
+    return 0.0
+
+
+def _fastest(run: Callable[[], object], device: str, deadline: float) -> float:
+    """Of at least two calls, since the first may build its kernel."""
+    fastest, calls = math.inf, 0
+    while calls < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        if device != "cpu":
+            torch.accelerator.synchronize(device)
+        fastest, calls = min(fastest, time.perf_counter() - start), calls + 1
+    return fastest
+
+
+def _filled(shape: tuple[int, ...], device: str, dtype: str) -> Tensor:
+    """Not with random numbers, which would change the generator's state."""
+    return torch.ones(shape, device=device, dtype=getattr(torch, dtype))
+
+
+def _product(size: int, device: str, dtype: str) -> Kernel:
+    left, right = (_filled((size, size), device, dtype) for _ in range(2))
+    return lambda: torch.mm(left, right.T), size**3
+
+
+def _convolution(size: int, device: str, dtype: str) -> Kernel:
+    """With a 1 by 3 filter, for which no library has an algorithm that saves multiplications."""
+    channels = min(size // 2, 256)
+    shapes = (1, channels, size * size // channels // 32, 34), (channels, channels, 1, 3)
+    image, weight = (_filled(shape, device, dtype).to(memory_format=torch.channels_last) for shape in shapes)
+    return lambda: torch.conv2d(image, weight), size * size * channels * 3
+
+
+def _int8_product(size: int, device: str, dtype: str) -> Kernel:
+    left, right = (_filled((size, size), device, dtype) for _ in range(2))
+    return lambda: torch._int_mm(left, right.T), size**3
+
+
+def _int8_linear(size: int, device: str, dtype: str) -> Kernel:
+    values = _filled((size, size), device, "float32")
+    weight = torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(values, 1.0, 0, torch.qint8), None)
+    rows = torch.quantize_per_tensor(values, 1.0, 0, torch.quint8)
+    return lambda: torch.ops.quantized.linear(rows, weight, 1.0, 0), size**3
