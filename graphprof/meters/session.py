@@ -14,6 +14,7 @@ from graphprof.meters.backward import GraphOwners, in_backward
 from graphprof.meters.dispatch import Op, is_watched, unwatched
 from graphprof.meters.meter import Meter
 from graphprof.meters.mixtures import CHOOSING_OPS
+from graphprof.meters.patterns import PatternMeter
 from graphprof.meters.tally import MeteredCall, MeteredRun, OpTally, Tally
 from graphprof.meters.values import Scanner
 from graphprof.meters.watches import Watches
@@ -39,7 +40,7 @@ class Session:
         # Spans refer to this session, and the collector cannot see a cycle through a span.
         self._on_stray = WeakMethod(on_stray) if on_stray else lambda: None
         self._scan = Scanner(scan_budget) if scan_budget else None
-        self._owners = GraphOwners()
+        self._owners, self._patterns = GraphOwners(), PatternMeter()
 
     def enter_thread(self) -> None:
         self._watches.enter(self._on_op, self._is_metered)
@@ -66,6 +67,8 @@ class Session:
         span.state = self._owners.latest[node] = MeteredCall(node, caller, run, tally)
         self._owners.claim(caller)
         self._meter.stated.on_start(span, args, kwargs)
+        if previous is None:
+            self._patterns.on_start(_call_of(span), args, kwargs)
         return self.enter_thread()
 
     def on_end(self, span: Span, result: object) -> None:
@@ -74,6 +77,7 @@ class Session:
             return
         self._owners.claim(call)
         call.close()
+        self._patterns.on_end(call)
         self._watches.exit()
         if call.is_replay:  # It ends with an exception as soon as it has made all that is needed.
             return
@@ -137,6 +141,7 @@ class Session:
             meter.choices.note(op.name, args, out, call.node, call)
 
         tensors = (out,) if type(out) is Tensor else _tensors(out)
+        self._patterns.on_op(op, args, tensors, call)
         if (now := call.run.live.note(tensors, op.allocates)) > call.peak:
             call.peak = now
         if is_outside:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import torch
 from msgspec import Struct
 
 from graphprof.core.merge import add_values
-from graphprof.core.recording import NO_PARENT, Metering, OpCount, Values
+from graphprof.core.recording import NO_PARENT, Metering, OpCount, Patterns, Values
 from graphprof.meters.dispatch import unwatched
 from graphprof.meters.memory import LiveBytes, tensors_held
 from graphprof.meters.values import Scanner
@@ -35,7 +37,17 @@ class OpTally(Struct, gc=False):
 class Tally:
     """One path's figures in one run."""
 
-    __slots__ = ("calls", "input_shape", "moves", "ops", "output_bytes", "output_shape", "peak_bytes", "values")
+    __slots__ = (
+        "calls",
+        "input_shape",
+        "moves",
+        "ops",
+        "output_bytes",
+        "output_shape",
+        "patterns",
+        "peak_bytes",
+        "values",
+    )
 
     def __init__(self, input_shape: str) -> None:
         self.calls = self.output_bytes = self.peak_bytes = 0
@@ -44,11 +56,14 @@ class Tally:
         self.values: Values | None = None
         self.ops: dict[OpKey, OpTally] = {}
         self.moves: dict[OpKey, OpTally] = {}
+        self.patterns: Counter[str] = Counter()  # By field of `Patterns`.
 
     def take(self) -> Metering:
         """What has been counted since this was last asked."""
         sizes = self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape
-        taken = Metering(self.calls, _counts(self.ops), *sizes, self.values, moves=_counts(self.moves))
+        moves, patterns = _counts(self.moves), Patterns(**self.patterns)
+        taken = Metering(self.calls, _counts(self.ops), *sizes, self.values, moves=moves, patterns=patterns)
+        self.patterns.clear()
         self.calls, self.output_bytes, self.ops, self.moves, self.values = 0, 0, {}, {}, None
         return taken
 
