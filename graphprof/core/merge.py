@@ -12,6 +12,7 @@ from graphprof.core.record import add_alike, add_up
 from graphprof.core.recording import (
     NO_PARENT,
     Explanation,
+    Generations,
     Metering,
     Node,
     OpCount,
@@ -23,10 +24,19 @@ from graphprof.core.recording import (
 )
 
 _KEPT_SPANS = 500_000
+_NO_GENERATIONS = Generations()
 
 
 def add_timings(timings: Sequence[Timing]) -> Timing:
-    return add_up(timings, durations=pool(timing.durations for timing in timings)) if timings else Timing()
+    if not timings:
+        return Timing()
+    generations = add_generations(timing.generations for timing in timings)
+    return add_up(timings, durations=pool(timing.durations for timing in timings), generations=generations)
+
+
+def add_generations(parts: Iterable[Generations]) -> Generations:
+    filled = [part for part in parts if part != _NO_GENERATIONS]
+    return add_up(filled) if len(filled) > 1 else filled[0] if filled else _NO_GENERATIONS
 
 
 def add_explanations(parts: Sequence[Explanation]) -> Explanation:
@@ -71,7 +81,7 @@ def _add_ops(counts: Iterable[OpCount]) -> tuple[OpCount, ...]:
 
 
 def add_meterings(meterings: Sequence[Metering]) -> Metering:
-    filled = [metering for metering in meterings if metering.calls or metering.ops or metering.moves]
+    filled = [m for m in meterings if m.calls or m.ops or m.moves or m.generations != _NO_GENERATIONS]
     if len(filled) < 2:
         return filled[0] if filled else Metering()
     return replace(
@@ -84,6 +94,7 @@ def add_meterings(meterings: Sequence[Metering]) -> Metering:
         peak_bytes=max(metering.peak_bytes for metering in filled),
         values=add_values(metering.values for metering in filled),
         patterns=add_up([metering.patterns for metering in filled]),
+        generations=add_generations(metering.generations for metering in filled),
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, cast
 
+from graphprof.core import generation
 from graphprof.core.analysis import Share, Value
 from graphprof.core.marks import Mark, mark_of_ratio, mark_of_sum
 from graphprof.core.recording import Figures
@@ -262,6 +263,18 @@ _DEFINITIONS = [
 
     Metric("prompt_tokens", "Prompt tokens", "amount", "description", "never", None, _tokens("prompt")),
     Metric("new_tokens", "New tokens", "amount", "description", "never", None, _tokens("new")),
+    Metric("first_token_s", "First token", "s", "time", "never", "lower",
+           generation.seconds("first_token_ns", "followed")),
+    Metric("prefill_s", "Prefill", "s", "time", "never", "lower", generation.seconds("prefill_ns", "local")),
+    Metric("decode_s", "Decode", "s", "time", "never", "lower", generation.seconds("decode_ns", "followed")),
+    Metric("tokens_per_s", "Tokens", "/s", "time", "never", "higher", generation.tokens_per_s),
+    Metric("prefill_macs", "Prefill MACs", "amount", "compute", "never", "lower",
+           generation.ratio("prefill_macs", "local", generation.metered)),
+    Metric("decode_macs", "Decode MACs", "amount", "compute", "never", "lower",
+           generation.ratio("decode_macs", "local", generation.metered)),
+    Metric("kv_bytes", "KV cache", "B", "description", "never", "lower", generation.ratio("kv_bytes", "caches")),
+    Metric("accepted_pct", "Accepted %", "%", "description", "never", "higher",
+           generation.ratio("accepted_tokens", "proposed_tokens", scale=100)),
 
     Metric("type", "Type", "text", "description", "never", None, _of_nodes("type")),
     Metric("device", "Device", "text", "description", "pooled", None, _of_nodes("device")),

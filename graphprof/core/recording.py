@@ -40,6 +40,32 @@ class Weight(Record, frozen=True):
     idle: Int = 0  # The elements that one token does not use, as in the other experts of a mixture.
 
 
+class Generations(Record, frozen=True):
+    """Sums over a language model's generations. Each group begins with the number of those that it covers."""
+
+    counted: Int = 0
+    prompt_tokens: Int = 0
+    new_tokens: Int = 0
+
+    followed: Int = 0  # Their first token was seen as it came.
+    first_token_ns: Int = 0
+    decode_ns: Int = 0
+    decoded_tokens: Int = 0
+    uncounted_ns: Int = 0  # The part of `decode_ns` in streams that reported no tokens.
+
+    local: Int = 0  # Their steps ran where graphprof could see them.
+    prefill_ns: Int = 0
+    decode_steps: Int = 0
+    prefill_macs: BigInt = 0
+    decode_macs: BigInt = 0
+    decode_moved_bytes: BigInt = 0
+    proposed_tokens: Int = 0  # In assisted decoding.
+    accepted_tokens: Int = 0
+
+    caches: Int = 0
+    kv_bytes: Int = 0
+
+
 class Timing(Record, frozen=True):
     calls: Int = 0
     errors: Int = 0
@@ -51,6 +77,7 @@ class Timing(Record, frozen=True):
     first_item_ns: Int = 0
     overhead_ns: Int = 0  # The estimated cost of recording these calls. It sits in the callers' times, so 0 at a root.
     durations: Durations = Durations()
+    generations: Generations = Generations()
 
 
 class OpCount(Record, frozen=True):
@@ -104,6 +131,7 @@ class Metering(Record, frozen=True):
     values: Values | None = None
     runs: Int = 0  # At a root that `focus` made: the metered runs of the root that it was under.
     under: str = ""  # That root's name, if there were several.
+    generations: Generations = Generations()
     moves: tuple[OpCount, ...] = ()  # The ops that move bytes and compute nothing, such as copies and lookups.
     patterns: Patterns = Patterns()
 
