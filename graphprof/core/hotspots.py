@@ -1,0 +1,84 @@
+"""The functions that some calls' Python time and waiting were spent in.
+
+Those two times are measured, and the samples only divide them among functions. Where there are too few samples for
+that, each stands for no more than its own time, and the rest belongs to no function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphprof.core.analysis import Analysis
+from graphprof.core.record import add_alike
+from graphprof.core.recording import Path, Sample
+
+NOT_SAMPLED = "(not sampled)"
+_ENOUGH_TO_DIVIDE, _ENOUGH_TO_NAME = 20, 3
+
+
+class HotSpot(NamedTuple):
+    """A function while it ran, or while it waited. The line and the caller are those with the most of that time."""
+
+    function: str
+    file: str
+    line: int
+    caller: str
+    count: int  # type: ignore[assignment]
+    python_ns: int  # Summed over the timed runs, as `python_s` and `wait_s` are.
+    wait_ns: int
+    critical_ns: int  # The part of its time that the runs waited for.
+
+    @property
+    def location(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    def describe(self) -> str:
+        return f"{self.function} ({self.location})" + f", called by {self.caller}" * bool(self.caller)
+
+
+def hot_spots(analysis: Analysis, paths: Sequence[int], waiting: bool, by_line: bool = False) -> list[HotSpot]:
+    """Largest first. With the one for what was `NOT_SAMPLED`, they add up to the paths' Python time or waiting."""
+    field = "wait_ns" if waiting else "python_ns"
+    parts = [analysis.recording.paths[path] for path in paths]
+    explained = sum(getattr(part.explanation, field) for part in parts)
+    timed = sum(_part(part, field, part.timing.net_ns) for part in parts)
+    critical = sum(_part(part, field, part.timing.critical_ns) for part in parts)
+    found = (sample for part in parts for sample in part.explanation.samples if getattr(sample, field))
+    samples = sorted(add_alike(found, "function", "file", "line", "caller"), key=lambda s: -getattr(s, field))
+    if not timed:
+        return []
+    groups: dict[object, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample if by_line else (sample.function, sample.file), []).append(sample)
+    whole = sum(getattr(sample, field) for sample in samples)
+
+    def count(some: Sequence[Sample]) -> int:  # A line may have been found both running and waiting.
+        return round(sum(s.count * getattr(s, field) / (s.python_ns + s.wait_ns) for s in some))
+
+    if count(samples) < _ENOUGH_TO_DIVIDE:
+        whole = max(whole, explained)
+
+    def spot(sample: Sample, found: int, ns: int) -> HotSpot:
+        times = (0, ns) if waiting else (ns, 0)
+        return HotSpot(sample.function, sample.file, sample.line, sample.caller, found, *times, ns * critical // timed)
+
+    spots = [
+        spot(group[0], count(group), timed * sum(getattr(s, field) for s in group) // whole)
+        for group in groups.values()
+    ]
+    if (rest := timed - sum(one.python_ns + one.wait_ns for one in spots)) > len(spots):  # More than rounding.
+        spots.append(spot(Sample(NOT_SAMPLED, "", 0), 0, rest))
+    return sorted(spots, key=lambda one: -(one.python_ns + one.wait_ns))
+
+
+def hottest(analysis: Analysis, paths: Sequence[int], waiting: bool = False) -> HotSpot | None:
+    """The function with the most Python time, or the most waiting, unless too few samples found it."""
+    first = next((spot for spot in hot_spots(analysis, paths, waiting) if spot.function != NOT_SAMPLED), None)
+    return first if first and first.count >= _ENOUGH_TO_NAME else None
+
+
+def _part(path: Path, field: str, ns: int) -> int:
+    """As much of `ns` as the field has of the explained net time."""
+    known = path.explanation
+    return ns * getattr(known, field) // (known.op_ns + known.python_ns + known.wait_ns or 1)

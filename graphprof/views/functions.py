@@ -1,0 +1,81 @@
+"""The view `python`: the functions in which each stage's net time outside ops was spent."""
+
+from __future__ import annotations
+
+from graphprof.core.analysis import Analysis, Value
+from graphprof.core.hotspots import HotSpot, hot_spots
+from graphprof.core.metrics import percent
+from graphprof.core.recording import NO_PARENT
+from graphprof.core.words import counted
+from graphprof.views.grid import Heading
+from graphprof.views.listings import Item, Listing, add_up
+
+_SLIGHT = 0.01  # Of the table's total. Smaller rows are summed in one, unless every row is asked for.
+_HEADINGS = [
+    Heading("node", "Node", "text"),
+    Heading("location", "Location", "text"),
+    Heading("file", "File", "text"),
+    Heading("line", "Line", "text"),
+    Heading("caller", "Caller", "text"),
+    Heading("state", "State", "text"),
+    Heading("samples", "Samples", "count", "sum"),
+    Heading("python_s", "Python (s)", "s", "sum"),
+    Heading("wait_s", "Waiting (s)", "s", "sum"),
+    Heading("run_s", "Time per run", "s", "sum"),
+    Heading("net_pct", "Time %", "%", "sum"),
+    Heading("critical_pct", "Critical %", "%", "sum"),
+]
+
+
+def python(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
+    """A row is a function under one stage. With `fold=False` it is one line, with one caller, under one node."""
+    if not any(path.explanation.calls for path in analysis.recording.paths):
+        remedy = "use graphprof.explain(), or call the model inside profiler.explaining()"
+        raise ValueError(f"the python view has nothing to show: {remedy}")
+    items = [
+        _item(analysis, node, paths, spot)
+        for node, paths in _paths_by_owner(analysis, layers=fold is False).items()
+        for waiting in (False, True)
+        for spot in hot_spots(analysis, paths, waiting, by_line=fold is False)
+    ]
+    least = _SLIGHT * sum(item.weight for item in items) if max_rows is not None and fold is not False else 0
+    samples = sum(sample.count for path in analysis.recording.paths for sample in path.explanation.samples)
+    listing = Listing(
+        [item for item in items if item.weight >= least],
+        {heading.id: heading for heading in _HEADINGS},
+        ["node", "location", "caller", "state", "run_s", "net_pct", *["critical_pct"] * analysis.overlaps],
+        sort="run_s",
+        note=f"The time outside ops, divided among functions by {counted(samples, 'sample')}.",
+        rest=[item for item in items if item.weight < least],
+    )
+    return listing._replace(totals=[add_up("Total", items, listing)])
+
+
+def _paths_by_owner(analysis: Analysis, layers: bool) -> dict[int, list[int]]:
+    """The paths in runs, by their node or by the stage that it is in."""
+    owners: list[int] = []
+    paths: dict[int, list[int]] = {}
+    for path, (node, parent) in enumerate(zip(analysis.node_of, analysis.parent_of, strict=True)):
+        owners.append(node if layers or parent == NO_PARENT or node in analysis.stages else owners[parent])
+        if path not in analysis.apart:
+            paths.setdefault(owners[path], []).append(path)
+    return paths
+
+
+def _item(analysis: Analysis, node: int, paths: list[int], spot: HotSpot) -> Item:
+    ns, runs = spot.python_ns + spot.wait_ns, analysis.recording.runs
+    row: dict[str, Value] = {
+        "node": analysis.recording.nodes[node].name,
+        "location": spot.location,
+        "file": spot.file,
+        "line": spot.line or None,
+        "caller": spot.caller,
+        "state": "waiting" if spot.wait_ns else "running",
+        "samples": spot.count,
+        "python_s": spot.python_ns / 1e9,
+        "wait_s": spot.wait_ns / 1e9,
+        "run_s": ns / 1e9 / runs if runs else None,
+        "net_pct": percent(ns, analysis.root_ns),
+        "critical_pct": percent(spot.critical_ns, analysis.root_ns),
+    }
+    return Item(spot.function, row, ns)
