@@ -188,7 +188,7 @@ def test_python_between_two_releases_of_the_gil_is_seen():
 
     def work():
         sampler = tracer.listener()
-        while sum(taken.sample.function == "brief" for taken in sampler._taken[-500:]) < 3:
+        while sum(taken.sample.function == "brief" for taken in sampler._taken.copy()) < 3:
             assert sys.getswitchinterval() < 1e-4
             brief()
             time.sleep(1e-4)
@@ -257,6 +257,18 @@ def test_samples_inside_an_op_are_dropped():
     assert not sampled(Stage(spin), in_op=lambda *question: not asked.append(question))
     assert {thread for thread, _ in asked} == {threading.get_native_id()}
     assert all(began_ns <= time_ns <= time.time_ns() for _, time_ns in asked)
+
+
+def test_samples_are_kept_until_their_ops_are_known_and_are_handed_over_once():
+    def work():
+        spin()
+        sampler = graphprof.tracing.tracer._listening[0].listener()
+        sampler.stop()
+        given.extend(sampler.samples(lambda *question, answer=answer: answer) for answer in (None, False, False))
+
+    given = []
+    sampled(Stage(work))
+    assert [bool(samples) for samples in given] == [False, True, False]
 
 
 def test_a_generator_is_sampled_only_while_it_runs():

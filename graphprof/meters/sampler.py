@@ -15,7 +15,7 @@ import random
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import Context, ContextVar
@@ -96,7 +96,7 @@ class Sampler:
         self._threads: dict[int, _Thread] = {}
         self._local = threading.local()
         self._open: dict[int, _Open] = {}
-        self._taken: list[_Taken] = []
+        self._taken: deque[_Taken] = deque()
         self._stopping, self._stopped = threading.Lock(), threading.Lock()
         self._process = os.getpid()
         self._undo: Undo | None = None
@@ -200,11 +200,17 @@ class Sampler:
                 note(call, iter(suspended_stack(call.task.get_coro())), None, False)
         return calls
 
-    def samples(self, in_op: Callable[[int, int], bool]) -> dict[int, tuple[Sample, ...]]:
-        """By path. `in_op` tells whether the thread with a native id was inside an op at a `time.time_ns()`."""
+    def samples(self, in_op: Callable[[int, int], bool | None]) -> dict[int, tuple[Sample, ...]]:
+        """Hands over, by path, the samples that were outside ops.
+
+        in_op: whether the thread with a native id was in an op at a `time.time_ns()`. None keeps the sample for later.
+        """
         kept: dict[int, list[Sample]] = defaultdict(list)
-        for path, sample, thread, time_ns in self._taken:
-            if not (thread and in_op(thread, time_ns)):
+        for _ in range(len(self._taken)):
+            path, sample, thread, time_ns = taken = self._taken.popleft()
+            if (is_in_op := in_op(thread, time_ns) if thread else False) is None:
+                self._taken.append(taken)
+            elif not is_in_op:
                 kept[path].append(sample)
         return {path: add_alike(samples, *Place._fields) for path, samples in kept.items()}
 
