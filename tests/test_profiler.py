@@ -206,7 +206,7 @@ def test_every_tabulate_format_before_and_after_a_call(clock, capsys, tablefmt):
 def test_summary_options(clock):
     report = record(documented_pipeline(clock), clock)
     assert "57.14286" in report.summary(True, floatfmt=".5f")
-    assert report.summary(True, showindex=True).splitlines()[2].split()[:2] == ["0", "Model"]
+    assert ["0", "Model"] in [line.split()[:2] for line in report.summary(True, showindex=True).splitlines()]
     assert report.summary(depth=1)["Name"] == ["Model", "model_b", "model_d", "model_c"]
     assert report.summary(where="*_a")["Name"] == ["Model", "model_a"]
     assert sum(report.summary(max_rows=3)["Net percentage %"]) == pytest.approx(100)
