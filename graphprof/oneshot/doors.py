@@ -53,7 +53,7 @@ def summary(
     mode: "eval" without grad, "train" with grad, or "as-is".
     options: those of `Profiler`.
     """
-    return _measure(model, [args], kwargs, method, input_shape, dtype, mode, options, None)
+    return measure(model, [args], kwargs, method, input_shape, dtype, mode, options, None)
 
 
 def profile(
@@ -78,6 +78,19 @@ def profile(
     repeats: timed runs. By default, until the median is steady or `max_time_s` (5) has passed. Where timing every
         layer would slow the model down, a few more runs find how the time divides among the layers.
     """
+    items, schedule = scheduled(args, input_shape, inputs, warmup, repeats, max_time_s)
+    return measure(model, items, kwargs, method, input_shape, dtype, mode, options, schedule)
+
+
+def scheduled(
+    args: object,
+    input_shape: object,
+    inputs: Iterable[object] | None,
+    warmup: int | None,
+    repeats: int | None,
+    max_time_s: float | None,
+) -> tuple[list[object], Schedule]:
+    """The inputs to time, and how often."""
     schedule = Schedule.checked(warmup, repeats, max_time_s)
     items = [args]
     if inputs is not None:
@@ -87,7 +100,7 @@ def profile(
             raise ValueError("max_time_s does not apply to inputs, which all run: pass fewer, or repeats=")
         items = items_of(inputs, repeats)
         schedule = schedule._replace(repeats=repeats or len(items))
-    return _measure(model, items, kwargs, method, input_shape, dtype, mode, options, schedule)
+    return items, schedule
 
 
 @contextmanager
@@ -102,7 +115,7 @@ def _explaining(made_up: str) -> Iterator[None]:
         raise ValueError(f"the model failed on the made-up input {made_up} ({cause}). {remedy}") from error
 
 
-def _measure(
+def measure(
     model: object,
     inputs: Sequence[object],
     kwargs: Mapping[str, object] | None,
