@@ -31,7 +31,9 @@ def check_count(option: str, value: object, least: int) -> None:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Every feature that needs an extra imports it through this."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"this needs {module}: install graphprof with its '{extra}' extra") from error
+        package = (error.name or module).partition(".")[0]
+        raise ImportError(f"this needs {package}: install graphprof with its '{extra}' extra") from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from graphprof.attachment import Attachment
+from graphprof.core.errors import import_extra
 from graphprof.options import Options
 from graphprof.remote.pools import PoolCollector
 
@@ -13,7 +14,5 @@ def attach(model: object, options: Options) -> Attachment:
     """An attachment that also follows the model's work into other processes."""
     handles = sys.modules.get("ray.serve.handle")
     if handles and isinstance(model, handles.DeploymentHandle):
-        from graphprof.remote.serve import ServeCollector
-
-        return ServeCollector.of(model, options)
+        return import_extra("graphprof.remote.serve", "serve").ServeCollector.of(model, options)
     return PoolCollector.of(model, options)
