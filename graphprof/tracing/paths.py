@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from graphprof.core.recording import NO_PARENT, Metering, Path, Run, Timing, Tokens
+from graphprof.core.recording import NO_PARENT, Explanation, Metering, Path, Run, Timing, Tokens
 
 OTHER_SHAPES = "other shapes"
 _SPARE_PATHS = 10_000
@@ -98,14 +98,16 @@ def used_paths(
     meterings: Mapping[int, Metering],
     tokens: Mapping[int, Tokens],
     timeline: tuple[Run, ...],
+    explanations: Mapping[int, Explanation] = {},
 ) -> tuple[tuple[Path, ...], tuple[Run, ...]]:
     """The paths that have figures, renumbered. The table also holds those of runs that were reset or are in flight."""
-    used = {*timings, *meterings}.union(*(run.path for run in timeline))
+    used = {*timings, *meterings, *explanations}.union(*(run.path for run in timeline))
     for index in reversed(range(len(keys))):
         if index in used:
             used.add(keys[index].parent)
     moved = {old: new for new, old in enumerate(sorted({NO_PARENT, *used}), NO_PARENT)}
     untimed, unmetered, no_tokens = Timing(), Metering(), Tokens()
+    unexplained = Explanation()
     paths = tuple(
         Path(
             moved[key.parent],
@@ -114,6 +116,7 @@ def used_paths(
             timings.get(index, untimed),
             meterings.get(index, unmetered),
             tokens.get(index, no_tokens),
+            explanations.get(index, unexplained),
         )
         for index, key in enumerate(keys)
         if index in used
