@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from graphprof.core.errors import check_choice, import_extra
 from graphprof.core.totals import Results
 from graphprof.render.sizes import COLUMN_IN, check_inches
-from graphprof.views import charts, stacks
+from graphprof.views import charts, roofline, stacks
 from graphprof.views.grid import GROUP, METRIC_HEADINGS, Grid, Heading
 
 if TYPE_CHECKING:
@@ -19,22 +19,25 @@ _OPTIONS = {
     "curves": ("x", "y", "by", "log"),
     "pareto": ("x", "y", "by", "log"),
     "breakdown": ("by", "metric", "share"),
+    "roofline": ("by", "device"),
 }
 _COMMON = ("width", "height", "notes")
 _LOGS = {None: None, False: "", True: "xy", "x": "x", "y": "y", "xy": "xy"}
 
 
 def plot_report(results: Results, kind: str, options: Mapping[str, Any]) -> Figure:
-    check_choice("plot", kind, ["breakdown"])
-    return _breakdown({"": [results]}, options)
+    check_choice("plot", kind, ["breakdown", "roofline"])
+    return _roofline(results, options) if kind == "roofline" else _breakdown({"": [results]}, options)
 
 
 def plot_table(
     grid: Grid, parameters: Sequence[str], runs: Runs, kind: str | None, options: Mapping[str, Any]
 ) -> Figure:
     """`parameters` are the ids of the columns that a sweep went through."""
+    if kind == "roofline":
+        raise ValueError("a roofline is drawn from one report: use report.plot('roofline')")
     if kind is not None:
-        check_choice("plot", kind, _OPTIONS)
+        check_choice("plot", kind, ["curves", "pareto", "breakdown"])
     if kind == "breakdown":
         if not runs:
             raise ValueError("a breakdown is drawn from reports: use report.plot(), or the table of compare or sweep")
@@ -70,6 +73,17 @@ def _breakdown(runs: Runs, options: Mapping[str, Any]) -> Figure:
 
     with canvas.settings():
         return bars.draw(drawn, *_size(options))
+
+
+def _roofline(results: Results, options: Mapping[str, Any]) -> Figure:
+    _check("roofline", options)
+    drawn = roofline.make_roofline(results, options.get("by", "op"), options.get("device"))
+
+    import_extra("matplotlib", "plots")
+    from graphprof.render.plots import canvas, roofs
+
+    with canvas.settings():
+        return roofs.draw(drawn, *_size(options))
 
 
 def _check(kind: str, options: Mapping[str, Any]) -> None:

@@ -6,19 +6,15 @@ from itertools import pairwise
 from typing import Any
 
 from matplotlib.artist import Artist
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.transforms import Bbox
 
 from graphprof.core.words import some
 from graphprof.render.plots import canvas
 from graphprof.render.plots.axes import set_axis
+from graphprof.render.plots.labels import add_label, around
 from graphprof.views.charts import Chart, pareto_front
 
-Place = tuple[float, float]
-_DIRECTIONS = [(1, 0), (0, 1), (-1, 0), (0, -1), (1, -1), (-1, 1), (1, 1), (-1, -1)]
-_DISTANCES_PT = (4.5, 13, 22, 32)
 _MOST_LABELS = 40
 
 
@@ -67,64 +63,12 @@ def draw(chart: Chart, log: str | None, width: float, height: float | None, note
     corners = [
         corner for (x, y), after in pairwise(zip(xs, ys, strict=True)) for corner in ((x, y), (after[0], y), after)
     ]
-    taken = [_around(axes, start, end, 0.8) for start, end in pairwise(corners)]
+    taken = [around(axes, start, end, 0.8) for start, end in pairwise(corners)]
     for point, (x, y) in places.items():
         (left, right), (down, up) = map(at_x, point.x.error), map(at_y, point.y.error)
-        taken += [_around(axes, (x, y), (x, y), 3), _around(axes, (x - left, y), (x + right, y), 0.5)]
-        taken.append(_around(axes, (x, y - down), (x, y + up), 0.5))
+        taken += [around(axes, (x, y), (x, y), 3), around(axes, (x - left, y), (x + right, y), 0.5)]
+        taken.append(around(axes, (x, y - down), (x, y + up), 0.5))
     others = [point for point in known if point not in front] if len(known) <= _MOST_LABELS else []
     for point in [*front[:_MOST_LABELS], *others]:
-        _add_label(axes, point.label, places[point], point in front, taken)
+        add_label(axes, point.label, places[point], point in front, taken)
     return figure
-
-
-def _around(axes: Axes, start: Place, end: Place, margin_pt: float) -> Bbox:
-    (x0, y0), (x1, y1) = axes.transData.transform([start, end])
-    return Bbox.from_extents(min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)).padded(
-        margin_pt * axes.figure.dpi / 72
-    )
-
-
-def _add_label(axes: Axes, text: str, place: Place, bold: bool, taken: list[Bbox]) -> None:
-    """Put it in the nearest free spot, with a line to its point if that is far. Only a bold one may cover others."""
-    look: dict[str, Any] = {
-        "fontsize": canvas.SMALL_PT + 0.5,
-        "fontweight": "bold" if bold else "normal",
-        "ha": "center",
-        "va": "center",
-    }
-    label = axes.annotate(canvas.wrapped(text, 90), place, (0, 0), textcoords="offset points", **look)
-    label.set_in_layout(False)
-    centred, pixels = label.get_window_extent(), axes.figure.dpi / 72
-    spots = []
-    for distance in _DISTANCES_PT:
-        for right, up in _DIRECTIONS:
-            gap = distance * pixels * (0.6 if right and up else 1)
-            shift = right * (gap + centred.width / 2), up * (gap + centred.height / 2)
-            box = centred.translated(*shift)
-            covered = sum(_overlap(box.padded(0.5 * pixels), other) for other in taken)
-            outside = box.width * box.height - _overlap(box, axes.bbox)
-            spots.append((round(covered + 4 * outside), distance, shift, box))
-    covered, distance, shift, box = min(spots, key=lambda spot: spot[:2])
-    if covered > 0.1 * box.width * box.height and not bold:
-        label.remove()
-        return
-    taken.append(box)
-    label.set_position((shift[0] / pixels, shift[1] / pixels))
-    if distance > _DISTANCES_PT[0]:
-        x, y = axes.transData.transform(place)
-        end = (min(max(x, box.x0), box.x1) - x) / pixels, (min(max(y, box.y0), box.y1) - y) / pixels
-        line = {
-            "arrowstyle": "-",
-            "linewidth": 0.5,
-            "linestyle": ":",
-            "color": canvas.GREY,
-            "shrinkA": 0.5,
-            "shrinkB": 2.5,
-        }
-        axes.annotate("", place, end, textcoords="offset points", arrowprops=line).set_in_layout(False)
-
-
-def _overlap(one: Bbox, other: Bbox) -> float:
-    (a0, b0, a1, b1), (c0, d0, c1, d1) = one.extents, other.extents
-    return max(min(a1, c1) - max(a0, c0), 0) * max(min(b1, d1) - max(b0, d0), 0)
