@@ -72,8 +72,7 @@ def roofs_for(paths: Iterable[Path], given: GivenRoofs | None = None) -> tuple[R
             if dtype in given.flops_per_s:
                 roofs.append(Roof(device, dtype, threads, given.flops_per_s[dtype] / 2, given.bytes_per_s, given=True))
         elif device in devices and dtype in _DTYPES:
-            with _measuring, _disable_current_modes(), torch.no_grad(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with _measuring, _disable_current_modes(), torch.no_grad():
                 rates = _peak_macs(device, dtype, threads), _bandwidth(device, threads)
             roofs += [Roof(device, dtype, threads, *rates)] if all(rates) else []
     return tuple(roofs)
@@ -146,6 +145,8 @@ def _int8_product(size: int, device: str, dtype: str) -> Kernel:
 
 def _int8_linear(size: int, device: str, dtype: str) -> Kernel:
     values = _filled((size, size), device, "float32")
-    weight = torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(values, 1.0, 0, torch.qint8), None)
-    rows = torch.quantize_per_tensor(values, 1.0, 0, torch.quint8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch has deprecated these dtypes.
+        weight = torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(values, 1.0, 0, torch.qint8), None)
+        rows = torch.quantize_per_tensor(values, 1.0, 0, torch.quint8)
     return lambda: torch.ops.quantized.linear(rows, weight, 1.0, 0), size**3

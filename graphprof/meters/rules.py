@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -111,6 +112,8 @@ def _is_pointwise(name: str) -> bool:
 
 
 def _pointwise(args: tuple[object, ...], kwargs: dict[str, object], out: Any) -> Cost | None:
+    if type(out) is torch.Tensor and out.layout is torch.strided and out.is_floating_point():
+        return 0, out.numel()
     try:
         return 0, elementwise.floats(elementwise.first(out))
     except Exception:
@@ -119,13 +122,13 @@ def _pointwise(args: tuple[object, ...], kwargs: dict[str, object], out: Any) ->
 
 def _bind(formula: Formula, schema: torch.FunctionSchema | None) -> Rule:
     declared = schema.arguments if schema else []
-    keys = [arg.name for arg in declared]
+    names = [arg.name for arg in declared]
+    keys = cache(lambda count: [*range(count), *names[:count]])  # Each argument is found by position and by name.
     defaults: Args = {arg.name: arg.default_value for arg in declared if arg.has_default_value()}
 
     def rule(args: tuple[object, ...], kwargs: dict[str, object], out: Any) -> Cost | None:
         named: Args = defaults | kwargs
-        named.update(zip(keys, args, strict=False))
-        named.update(enumerate(args))
+        named.update(zip(keys(len(args)), args + args, strict=False))
         try:
             return formula(named, out)
         except Exception:  # Such as values needed from a meta tensor. The model must run on regardless.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context, ContextVar
+from operator import attrgetter
 from typing import cast
 from weakref import WeakMethod
 
@@ -24,10 +25,7 @@ from graphprof.tracing.span import FAILED, FIRST_ITEM, RESUMED, ROOT, SUSPENDED,
 
 _ONLY_TENSORS = {Tensor}
 _NO_COST = 0, 0
-
-
-def _call_of(span: Span) -> MeteredCall:
-    return cast(MeteredCall, span.state)
+_call_of = cast(Callable[[Span], MeteredCall], attrgetter("state"))
 
 
 class Session:
@@ -64,11 +62,11 @@ class Session:
         path = span.route.path
         tally = run.tallies.get(path) or run.tallies.setdefault(path, Tally(describe_arguments(args, kwargs)))
         tally.calls += previous is None
-        span.state = self._owners.latest[node] = MeteredCall(node, caller, run, tally)
+        call = span.state = self._owners.latest[node] = MeteredCall(node, caller, run, tally)
         self._owners.claim(caller)
         self._meter.stated.on_start(span, args, kwargs)
         if previous is None:
-            self._patterns.on_start(_call_of(span), args, kwargs)
+            self._patterns.on_start(call, args, kwargs)
         return self.enter_thread()
 
     def on_end(self, span: Span, result: object) -> None:
@@ -124,7 +122,7 @@ class Session:
         span, meter = self._current.get(), self._meter
         if span.run.listener is not self or not self.active:
             return  # Another request's op.
-        call = span.state if isinstance(span.state, MeteredCall) else self._owners.running()
+        call = span.state if type(span.state) is MeteredCall else self._owners.running()
         if is_grad_enabled():  # Otherwise the op has made no autograd node.
             self._owners.claim(call)
         if call is None:

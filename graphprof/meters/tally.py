@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 
 import torch
 from msgspec import Struct
@@ -56,21 +56,27 @@ class Tally:
         self.values: Values | None = None
         self.ops: dict[OpKey, OpTally] = {}
         self.moves: dict[OpKey, OpTally] = {}
-        self.patterns: Counter[str] = Counter()  # By field of `Patterns`.
+        self.patterns: defaultdict[str, int] = defaultdict(int)  # By field of `Patterns`.
 
     def take(self) -> Metering:
         """What has been counted since this was last asked."""
-        sizes = self.output_bytes, self.peak_bytes, self.input_shape, self.output_shape
-        moves, patterns = _counts(self.moves), Patterns(**self.patterns)
-        taken = Metering(self.calls, _counts(self.ops), *sizes, self.values, moves=moves, patterns=patterns)
+        taken = Metering(
+            self.calls,
+            _counts(self.ops) if self.ops else (),
+            self.output_bytes,
+            self.peak_bytes,
+            self.input_shape,
+            self.output_shape,
+            self.values,
+            moves=_counts(self.moves) if self.moves else (),
+            patterns=Patterns(**self.patterns),
+        )
         self.patterns.clear()
         self.calls, self.output_bytes, self.ops, self.moves, self.values = 0, 0, {}, {}, None
         return taken
 
 
 def _counts(rows: dict[OpKey, OpTally]) -> tuple[OpCount, ...]:
-    if not rows:
-        return ()
     counts = [
         OpCount(name, shape, op.calls, op.macs, op.other_flops, known, op.after, outside, op.moved_bytes, device)
         for (name, shape, known, outside, device), op in rows.items()

@@ -45,9 +45,11 @@ def size_of(value: Any) -> int:
     if isinstance(value, Tensor):
         if value.layout is not _STRIDED or value.is_nested or value.is_contiguous():
             return tensor_bytes(value)
-        steps = [(length, step) for length, step in zip(value.shape, value.stride(), strict=True) if step]
-        reach = 1 + sum([(length - 1) * step for length, step in steps])  # Less than the elements, if they overlap.
-        return min(prod([length for length, _ in steps]), reach, value.numel()) * value.element_size()
+        elements = reach = 1  # It reaches fewer places than it has elements if they overlap.
+        for length, step in zip(value.shape, value.stride(), strict=True):
+            if step:
+                elements, reach = elements * length, reach + (length - 1) * step
+        return min(elements, reach) * value.element_size()
     if isinstance(value, list | tuple):
         return _size_of_all(value)
     return _size_of_all(unpack(value)) if isinstance(value, torch.ScriptObject) else 0
@@ -58,13 +60,14 @@ def _size_of_all(values: Args) -> int:
     for value in values:
         if (kind := type(value)) in PLAIN and value.layout is _STRIDED and value.is_contiguous():
             size += value.nbytes
-        elif kind not in _NO_DATA and not (kind is list and value and type(value[0]) is int):
+        elif kind not in _NO_DATA:
             size += size_of(value)
     return size
 
 
 def _whole(a: Args, out: Any) -> int:
-    return _size_of_all((*a[len(a) > 1 and a[0] is a[1] :], out))  # `x * x` reads x once.
+    is_square = len(a) > 1 and a[0] is a[1]  # `x * x` reads x once.
+    return _size_of_all((*a[is_square:], *out) if type(out) is tuple else (*a[is_square:], out))
 
 
 def _without_first(a: Args, out: Any) -> int:
@@ -144,12 +147,16 @@ def find(name: str, schema: torch.FunctionSchema | None) -> Traffic | None:
     # An op that returns nothing, such as an optimizer's, has its results in its arguments.
     unreturned = [(at, arg.name) for at, arg in written] if schema and not schema.returns else []
 
+    # Most arguments are settings that come after the operands, and looking at them would double the time taken.
+    holds_data = [at + 1 for at, arg in enumerate(declared) if re.search("Tensor|classes", str(arg.type))]
+    end = max(holds_data, default=0) if schema and formula is usual else None
+
     def traffic(args: Args, kwargs: dict[str, Any], out: Any) -> int | None:
         try:
             if unreturned:
                 out = [args[at] if at < len(args) else kwargs.get(key) for at, key in unreturned]
             if not kwargs:
-                return formula(args, out)
+                return formula(args[:end], out)
             operands = (*args, *[value for key, value in kwargs.items() if key not in outs])
             return (_without_first if kwargs.get("beta") == 0 and "add" in name else formula)(operands, out)
         except Exception:  # A form of the op that the formula does not know. The model must run on regardless.

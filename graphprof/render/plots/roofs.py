@@ -78,7 +78,7 @@ def _add_labels(
         taken += _name_line(axes, name, start, end, taken)
     for spot, place in list(zip(spots, places, strict=True))[:_MOST_LABELS]:
         if spot.share >= 0.01 or spot is spots[0]:
-            label = f"{spot.label}\xa0{spot.share:.0%}"
+            label = f"{spot.label} {spot.share:.0%}"
             add_label(axes, label, place, spot is spots[0], taken, _size_pt(spot) / 2)
 
 
