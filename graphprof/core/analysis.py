@@ -71,6 +71,7 @@ class Share:
     fixed: Mapping[str, Value] = {}  # Values by metric id, for what no formula can tell.
     hidden: Collection[int] = ()
     is_whole = False
+    _durations: Durations | None = None
 
     def __init__(
         self,
@@ -127,9 +128,12 @@ class Share:
     def meterings(self) -> list[Metering]:
         return [self.analysis.meterings[path] for path in self.analysis.counted(self.paths)]
 
-    @cached_property
+    @property
     def durations(self) -> Durations:
-        return pool([timing.durations for timing in self.timings])
+        if self._durations is None:  # Before Python 3.12, `cached_property` takes a lock.
+            timings = self.analysis.timings
+            self._durations = pool([timings[path].durations for path in self.paths])
+        return self._durations
 
     def size(self, size: Size) -> int:
         """Of the distinct weights below the nodes."""

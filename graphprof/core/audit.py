@@ -64,7 +64,8 @@ def _reach(sums: Sums, gaps: Iterable[Gap]) -> set[int]:
     if not starts:
         return set()
     metered = {node for node, calls in zip(sums.node_of, sums.metered_calls, strict=True) if calls}
-    return reachable(starts, [edge for edge in sums.edges if edge[1] not in metered])
+    edges = [edge for edge in sums.edges if edge[1] not in metered]
+    return reachable(starts, edges) if edges else set(starts)
 
 
 def _never_entered(sums: Sums) -> list[Gap]:
@@ -73,7 +74,8 @@ def _never_entered(sums: Sums) -> list[Gap]:
     roots = [root for root in recording.roots if not sums.paths_of[root]]
     if roots and any(sums.node_of[path] not in recording.roots for path in sums.root_paths):
         parts = {sums.node_of[path] for path in sums.apart_paths}
-        roots = [root for root in roots if parts and not parts.isdisjoint(reachable([root], sums.edges))]
+        above = reachable(parts, ((child, parent) for parent, child in sums.edges)) if parts else set()
+        roots = [root for root in roots if root in above]
     text = (
         f"No call of {_names(sums, roots)} was seen, so it has no runs and no latency: look its method up after "
         "attaching, or name the one that you call in methods=[...]."

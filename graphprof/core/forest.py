@@ -31,10 +31,10 @@ class Forest:
                 inside.add(member)
         return [member for member in self._top_down if member in inside]
 
-    def outermost(self, members: Sequence[int]) -> Sequence[int]:
+    def outermost(self, members: Sequence[int]) -> list[int]:
         """The members that do not lie below another of them, so that their subtrees count nothing twice."""
         if len(members) < 2:
-            return members
+            return list(members)
         starts, sizes = self._depth_first
         outer, end = [], 0
         for member in sorted(members, key=starts.__getitem__):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Literal
 
 from graphprof.core.graph import reachable
@@ -11,6 +13,7 @@ from graphprof.core.sums import Sums
 
 Mark = Literal["", "lower", "upper", "estimate"]  # The figure is exact, a lower or an upper bound, or an estimate.
 _INVERSE: dict[Mark, Mark] = {"": "", "lower": "upper", "upper": "lower", "estimate": "estimate"}
+_ALL = -1  # In place of a node, for a gap that names none.
 
 
 def mark_of_sum(marks: Iterable[Mark]) -> Mark:
@@ -26,25 +29,31 @@ class Marks:
     """A gap marks its node and all that call or declare it. One that names no node marks every figure."""
 
     def __init__(self, sums: Sums, gaps: Sequence[Gap]) -> None:
+        self._sums: Sums = weakref.proxy(sums)  # It holds the marks.
         self._own: dict[Figures, dict[Mark, set[int]]] = {}
         self._above: dict[Figures, dict[Mark, set[int]]] = {}
-        self.above_mixtures: set[int] = set()  # Nodes with experts of which a token's share is unknown.
-        if not gaps:
-            return
-        upward = [(child, parent) for parent, child in sums.edges]
+        self._reached: dict[frozenset[int], set[int]] = {}  # Most gaps mark several figures alike.
+        self._mixtures: set[int] = set()
         for gap in gaps:
-            node = sums.by_name.get(gap.node)
-            nodes = range(len(sums.recording.nodes)) if node is None else [node]
+            node = sums.by_name.get(gap.node, _ALL)
             if gap.kind == "mixture":
-                self.above_mixtures.update(nodes)
+                self._mixtures.add(node)
             for figures in gap.lower_bounds:
-                self._own.setdefault(figures, {}).setdefault("lower", set()).update(nodes)
+                self._own.setdefault(figures, {}).setdefault("lower", set()).add(node)
             for figures in gap.estimates:
-                self._own.setdefault(figures, {}).setdefault("estimate", set()).update(nodes)
-        for figures, by_mark in self._own.items():
-            self._above[figures] = {mark: reachable(own, upward) for mark, own in by_mark.items()}
-        if self.above_mixtures:
-            self.above_mixtures = reachable(self.above_mixtures, upward)
+                self._own.setdefault(figures, {}).setdefault("estimate", set()).add(node)
+
+    @cached_property
+    def above_mixtures(self) -> set[int]:
+        """The nodes with experts of which a token's share is unknown."""
+        return self._with_callers(self._mixtures) if self._mixtures else set()
+
+    def _with_callers(self, nodes: set[int]) -> set[int]:
+        if _ALL in nodes:
+            return set(range(len(self._sums.recording.nodes)))
+        if (key := frozenset(nodes)) not in self._reached:
+            self._reached[key] = reachable(nodes, ((child, parent) for parent, child in self._sums.edges))
+        return self._reached[key]
 
     def __bool__(self) -> bool:
         return bool(self._own)
@@ -54,11 +63,14 @@ class Marks:
 
     def of_nodes(self, figures: Figures, nodes: Sequence[int]) -> Mark:
         """For figures that include what is below the nodes."""
-        return _among(self._above.get(figures, {}), nodes)
+        if figures not in self._above:
+            self._above[figures] = {mark: self._with_callers(own) for mark, own in self._own.get(figures, {}).items()}
+        return _among(self._above[figures], nodes)
 
     def of_own(self, figures: Figures, nodes: Sequence[int]) -> Mark:
         return _among(self._own.get(figures, {}), nodes)
 
 
 def _among(marked: dict[Mark, set[int]], nodes: Sequence[int]) -> Mark:
-    return mark_of_sum(mark for mark, members in marked.items() if not members.isdisjoint(nodes))
+    found = [mark for mark, members in marked.items() if not members.isdisjoint(nodes) or (nodes and _ALL in members)]
+    return mark_of_sum(found) if found else ""

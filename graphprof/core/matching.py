@@ -43,7 +43,7 @@ def _names(recording: Recording) -> _Name:
         if index != top.node:
             name = top
             for part in node.name.split("."):
-                name = name.below.setdefault(part, _Name())
+                name = name.below.get(part) or name.below.setdefault(part, _Name())
                 name.size += 1
             name.node = index
     return top
@@ -63,6 +63,8 @@ def _unwrapped(old: _Name, new: _Name) -> tuple[list[_Name], list[_Name]]:
 
 def match(before: Recording, after: Recording) -> Matches:
     matches = Matches({}, (set(), set()))
+    if before.roots == after.roots and [n.name for n in before.nodes] == [n.name for n in after.nodes]:
+        return matches._replace(pairs={node: node for node in range(len(before.nodes))})
     pending = [(_names(before), _names(after))]
     for old, new in pending:
         chains = _unwrapped(old, new)

@@ -1,18 +1,20 @@
 """The recording as versioned JSON. The field names and types are those of `recording.py`.
 
-msgspec checks and converts the values. The text goes through `json`, which unlike msgspec takes lone
-surrogates in names, a byte order mark and UTF-16.
+msgspec reads, checks and writes the values. The slower `json` takes what it cannot: lone surrogates in names, a byte
+order mark and UTF-16. It also escapes what is not ASCII, so that the text suits any encoding.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from graphprof.core.durations import BUCKETS, Durations
+from graphprof.core import tvm
+from graphprof.core.durations import BUCKETS
 from graphprof.core.record import Int
 from graphprof.core.recording import NO_PARENT, Recording
 
@@ -20,11 +22,21 @@ from graphprof.core.recording import NO_PARENT, Recording
 VERSION = 3
 MAX_FILE_BYTES = 256 << 20
 _MAX_BIG_INT = 1 << 200  # Far above any count, and small enough that a ratio is a float.
+_DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Recording)}
+
+
+class _File(Recording, frozen=True, kw_only=True):
+    format: str
+    version: int
 
 
 def dumps(recording: Recording) -> str:
-    document = {"format": "graphprof", "version": VERSION, **msgspec.to_builtins(recording, enc_hook=_plain_text)}
-    return json.dumps(document, separators=(",", ":"), allow_nan=False) + "\n"
+    fields = {key: value for key, value in asdict(recording).items() if value != _DEFAULTS.get(key, ...)}
+    document = {"format": "graphprof", "version": VERSION, **fields}
+    with suppress(UnicodeError):
+        return msgspec.json.encode(document, enc_hook=_plain_text).decode("ascii") + "\n"
+    plain = msgspec.to_builtins(document, enc_hook=_plain_text)
+    return json.dumps(plain, separators=(",", ":"), allow_nan=False) + "\n"
 
 
 def _plain_text(value: object) -> str:
@@ -32,6 +44,17 @@ def _plain_text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"a report cannot hold a {type(value).__name__}")
     return str.__str__(value)
+
+
+def loads(data: str | bytes) -> Recording:
+    """A saved report, or TVM's profiling JSON."""
+    with suppress(ValueError, msgspec.DecodeError, RecursionError):  # The long way says what is wrong.
+        fields = asdict(msgspec.json.decode(data, type=_File))
+        if fields.pop("format") == "graphprof" and 1 < fields.pop("version") <= VERSION:
+            _check(recording := Recording(**fields))
+            return recording
+    document = parse(data)
+    return tvm.from_tvm(document) if tvm.is_tvm(document) else decode(document)
 
 
 def parse(data: str | bytes) -> object:
@@ -85,31 +108,28 @@ def _check(recording: Recording) -> None:
     def within(indices: Sequence[int], size: int) -> bool:
         return not indices or (min(indices) >= 0 and max(indices) < size)
 
-    def sound(durations: Durations) -> bool:
-        return (
-            len(durations.buckets) == len(durations.counts)
-            and sum(durations.counts) == durations.samples
-            and within(durations.buckets, BUCKETS)
-            and min(durations.counts, default=0) >= 0
-        )
-
     nodes, paths = len(recording.nodes), recording.paths
     require(len({node.name for node in recording.nodes}) == nodes, "two nodes share a name")
     require(bool(recording.roots) and within(recording.roots, nodes), "a root is not a node")
     require(within([at for node in recording.nodes for at in node.declares], nodes), "a node declares a missing node")
     require(within([path.node for path in paths], nodes), "a path refers to a missing node")
     require(all(path.parent < index for index, path in enumerate(paths)), "a path comes before its parent")
-    require(all(sound(path.timing.durations) for path in paths), "a histogram does not match its sample count")
+    timed = [path.timing.durations for path in paths]
+    is_sound = all(len(d.buckets) == len(d.counts) and sum(d.counts) == d.samples for d in timed)
+    is_sound &= within([bucket for d in timed for bucket in d.buckets], BUCKETS)
+    is_sound &= min([count for d in timed for count in d.counts], default=0) >= 0
+    require(is_sound, "a histogram does not match its sample count")
     require(all(len(rank) == nodes for rank in recording.rank_ns), "rank_ns does not match the nodes")
     require(recording.flops_per_mac in (1, 2), "flops_per_mac is neither 1 nor 2")
-    big_ints = [path.timing.durations.squares for path in paths]
+    big_ints = [durations.squares for durations in timed]
     ops = [op for path in paths for op in (*path.metering.ops, *path.metering.moves)]
     big_ints += [max(op.macs, op.other_flops, op.moved_bytes or 0) for op in ops]
     require(max(big_ints, default=0) < _MAX_BIG_INT, "a count is out of range")
-    for weight in recording.weights or ():
-        require(0 < len(weight.names) == len(weight.nodes), "a weight's names do not match its nodes")
-        require(weight.kind in ("trainable", "frozen", "buffer"), f"a weight's kind is {weight.kind!r:.40}")
-        require(within(weight.nodes, nodes), "a weight refers to a missing node")
+    weights = recording.weights or ()
+    require(all(0 < len(w.names) == len(w.nodes) for w in weights), "a weight's names do not match its nodes")
+    require(within([at for weight in weights for at in weight.nodes], nodes), "a weight refers to a missing node")
+    for kind in {weight.kind for weight in weights}:
+        require(kind in ("trainable", "frozen", "buffer"), f"a weight's kind is {kind!r:.40}")
     for run in recording.timeline:
         columns = run.path, run.parent, run.start_ns, run.end_ns, run.net_ns, run.track, run.failed
         require({len(column) for column in columns} == {len(run.path) or 1}, "a run's columns differ in length")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -11,18 +11,24 @@ from graphprof.core.graph import Dag
 from graphprof.core.recording import NO_PARENT, Weight
 
 Size = Literal["params", "trainable", "pruned", "idle", "param_bytes", "buffer_bytes"]
-_SIZES: dict[Size, Callable[[Weight], int]] = {
-    "params": lambda weight: weight.elements if weight.kind != "buffer" else 0,
-    "trainable": lambda weight: weight.elements if weight.kind == "trainable" else 0,
-    "pruned": lambda weight: weight.pruned if weight.kind != "buffer" else 0,
-    "idle": lambda weight: weight.idle if weight.kind != "buffer" else 0,
-    "param_bytes": lambda weight: weight.bytes if weight.kind != "buffer" else 0,
-    "buffer_bytes": lambda weight: weight.bytes if weight.kind == "buffer" else 0,
+_PARAMETERS = ("trainable", "frozen")
+_SIZES: dict[Size, tuple[str, tuple[str, ...]]] = {  # The field to add up, and the kinds of weight that count.
+    "params": ("elements", _PARAMETERS),
+    "trainable": ("elements", ("trainable",)),
+    "pruned": ("pruned", _PARAMETERS),
+    "idle": ("idle", _PARAMETERS),
+    "param_bytes": ("bytes", _PARAMETERS),
+    "buffer_bytes": ("bytes", ("buffer",)),
 }
 
 
+def _amounts(weights: Sequence[Weight], size: Size) -> list[int]:
+    field, kinds = _SIZES[size]
+    return [getattr(weight, field) if weight.kind in kinds else 0 for weight in weights]
+
+
 def total_sizes(weights: Sequence[Weight]) -> dict[Size, int]:
-    return {size: sum(map(of_weight, weights)) for size, of_weight in _SIZES.items()}
+    return {size: sum(_amounts(weights, size)) for size in _SIZES}
 
 
 def owned_params(weights: Sequence[Weight], node_count: int) -> list[int]:
@@ -32,7 +38,7 @@ def owned_params(weights: Sequence[Weight], node_count: int) -> list[int]:
 
 def _add_up(weights: Sequence[Weight], size: Size, places: Sequence[int], length: int) -> list[int]:
     sums = [0] * length
-    for place, amount in zip(places, map(_SIZES[size], weights), strict=True):
+    for place, amount in zip(places, _amounts(weights, size), strict=True):
         sums[place] += amount
     return sums
 
@@ -70,11 +76,13 @@ class WeightSums:
 
     def below(self, nodes: Sequence[int], size: Size) -> int:
         """What the nodes and their descendants hold, with each weight counted once."""
-        sums, subtrees = self._within_trees(size), {*nodes}
+        sums = self._within_trees(size)
+        if len(nodes) == 1:  # The trees below one node cannot overlap, but those of several nodes can.
+            return sum(map(sums.__getitem__, self._trees_below.get(nodes[0], ())), sums[nodes[0]])
+        subtrees = {*nodes}
         for node in self._trees_below.keys() & subtrees:
             subtrees |= self._trees_below[node]
-        # The trees below one node cannot overlap, but those of several nodes can.
-        return sum(map(sums.__getitem__, subtrees if len(nodes) == 1 else self._forest.outermost([*subtrees])))
+        return sum(map(sums.__getitem__, self._forest.outermost([*subtrees])))
 
     @cached_property
     def params_below(self) -> list[int]:
