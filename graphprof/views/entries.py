@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, TypeVar
+
+from msgspec import Struct, field
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.recording import OpCount
@@ -13,13 +14,12 @@ Kind = Literal["node", "op", "rest"]  # "rest" stands for the siblings that were
 Step = TypeVar("Step")
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
-    """A possible row: some calls of some nodes, or an op."""
+class Entry(Struct, eq=False, gc=False):
+    """A possible row: some calls of some nodes, or an op. The collector skips it, so it may be in no cycle."""
 
     label: str  # The name as seen from the parent.
-    nodes: list[int]
-    paths: list[int]
+    nodes: Sequence[int]
+    paths: Sequence[int]
     kind: Kind = "node"
     prefix: str = ""  # The rest of the name.
     op: OpCount | None = None
@@ -47,25 +47,22 @@ def build(analysis: Analysis, *, once: bool, idle: bool) -> list[Entry]:
 
     `idle` adds the nodes that were never called and hold parameters that never ran.
     """
-    recording = analysis.recording
-    top = Entry("", [], [])
+    nodes, node_of, children, stages = analysis.recording.nodes, analysis.node_of, analysis.children, analysis.stages
+    top = Entry("", (), ())
     first: dict[int, Entry] = {}
     pending = [(top, [*analysis.root_paths, *analysis.apart_paths])]
     for parent, paths in pending:
         by_node: dict[int, list[int]] = {}
         for path in paths:
-            by_node.setdefault(analysis.node_of[path], []).append(path)
+            by_node.setdefault(node_of[path], []).append(path)
         for node, own in by_node.items():
             if once and node in first:
                 continue
-            entry = Entry(recording.nodes[node].name, [node], analysis.paths_of[node] if once else own)
-            entry.is_stage = node in analysis.stages
+            own = analysis.paths_of[node] if once else own
+            entry = Entry(nodes[node].name, (node,), tuple(own), is_stage=node in stages)
             first.setdefault(node, entry)
             parent.children.append(entry)
-            below = []
-            for path in entry.paths:
-                below += analysis.children[path]
-            if below:
+            if below := children[own[0]] if len(own) == 1 else [child for path in own for child in children[path]]:
                 pending.append((entry, below))
 
     if idle:

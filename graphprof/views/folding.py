@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 from itertools import groupby
 from operator import attrgetter
 
@@ -24,7 +25,7 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry], *, room: i
     nodes = analysis.recording.nodes
     structures: dict[object, int] = {}
     for entry in reversed(entries):
-        inside = map(_STRUCTURE, entry.children)
+        inside = map(_STRUCTURE, entry.children) if entry.children else ()
         entry.structure = structures.setdefault((nodes[entry.nodes[0]].type, not entry.paths, *inside), len(structures))
     pending, roots = list(tops), set(tops)
     for entry in pending:
@@ -59,18 +60,21 @@ def _fold_siblings(siblings: list[Entry], least: int, longest: int) -> list[Entr
 
 def fold_inner_numbers(tops: list[Entry]) -> None:
     """After `fold`, for the siblings that a filter has taken out of their blocks: `h.0.mlp` and `h.1.mlp`."""
-    pending = list(tops)
+    pending, numbers = list(tops), cache(_inner_numbers)
     for parent in pending:
         order = {child.nodes[0]: at for at, child in enumerate(parent.children)}
-        for place in reversed(range(max((len(_INNER.findall(c.label)) for c in parent.children), default=0))):
+        for place in reversed(range(max((len(numbers(child.label)) for child in parent.children), default=0))):
             groups: dict[tuple[str, str, int], list[tuple[int, Entry]]] = {}
             folded = []
             for child in parent.children:
-                if found := list(_INNER.finditer(child.label))[place : place + 1]:
-                    key = child.label[: found[0].start()], child.label[found[0].end() :], child.structure
-                    groups.setdefault(key, []).append((int(found[0][0]), child))
+                if place < len(spans := numbers(child.label)):
+                    label, (start, end) = child.label, spans[place]
+                    key = label[:start], label[end:], child.structure
+                    groups.setdefault(key, []).append((int(label[start:end]), child))
                 else:
                     folded.append(child)
+            if len(folded) + len(groups) == len(parent.children):
+                continue
             for (base, tail, _), members in groups.items():
                 for _, run in groupby(enumerate(members), lambda member: member[1][0] - member[0]):
                     folded += _fold_run([entry for _, (_, entry) in run], base, 2, 1, tail)
@@ -78,6 +82,10 @@ def fold_inner_numbers(tops: list[Entry]) -> None:
         for child in parent.children:
             child.prefix = child.prefix and f"{parent.name}."
         pending += parent.children
+
+
+def _inner_numbers(label: str) -> list[tuple[int, int]]:
+    return [found.span() for found in _INNER.finditer(label)]
 
 
 def _fold_run(run: list[Entry], base: str, least: int, longest: int, tail: str = "") -> list[Entry]:

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, combinations
 from statistics import fmean
-from typing import NamedTuple
-
-import networkx as nx
+from typing import TYPE_CHECKING, NamedTuple
 
 from graphprof.core.graph import Edge
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 _SWEEPS = 8
 _EDGE_HEIGHT = 0.3
@@ -32,6 +33,8 @@ class Layout(NamedTuple):
 
 def lay_out(count: int, edges: Sequence[Edge]) -> Layout:
     """Boxes are numbered from 0, callers first. An edge that closes a cycle runs from right to left."""
+    import networkx as nx
+
     dag: nx.DiGraph[int] = nx.DiGraph()
     dag.add_nodes_from(range(count))
     for source, target in sorted(edges):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from itertools import chain
 from statistics import median_low
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from graphprof.core.analysis import Analysis, Share
 from graphprof.core.matching import match
@@ -18,13 +20,13 @@ from graphprof.views.folding import FEW_STAGES
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
 _SLIGHT_STAGE, _SLIGHT_LAYER = 0.005, 0.02  # Changes in time, as parts of a run.
+_NEGLIGIBLE = 0.001  # What takes less of a run, before and after, cannot have changed by that much.
 _MINOR = 0.1  # A layer's change, as a part of the largest.
 _ALIKE, _NEARLY_ALL = 0.3, 0.9
 _OUTLIER_FACTOR, _LISTED = 4, 4
 
 
-@dataclass(eq=False, slots=True)
-class Pair:
+class Pair(Struct, eq=False, gc=False):
     """A node before and after. One side is None if it was added or removed."""
 
     name: str
@@ -32,6 +34,7 @@ class Pair:
     is_stage: bool
     nodes: list[int | None]
     children: list[Pair] = field(default_factory=list)
+    most_s: float = 0.0  # No row for it, or for anything in it, has more time in a run.
 
 
 class Difference(NamedTuple):
@@ -60,6 +63,7 @@ def paired(before: Analysis, after: Analysis) -> list[Pair]:
     matches = match(before.recording, after.recording)
     top = Pair("", "", True, [])
     of_after: dict[int, Pair] = {}
+    everyone = []  # Parents first.
     for side, analysis in ((1, after), (0, before)):
         pending = [(entry, top) for entry in entries.build(analysis, once=True, idle=False)]
         for entry, parent in pending:
@@ -70,11 +74,21 @@ def paired(before: Analysis, after: Analysis) -> list[Pair]:
             if pair is None:
                 pair = Pair(entry.name, analysis.recording.nodes[node].type, entry.is_stage, [None, None])
                 parent.children.append(pair)
+                everyone.append(pair)
             if node not in matches.wrapped[side]:
                 pair.nodes[side] = node
-                of_after.update({node: pair} if side else {})
+                if side:
+                    of_after[node] = pair
             pending += [(child, pair) for child in entry.children]
+    for pair in reversed(everyone):
+        own = (_seconds_in_a_run(analysis, node) for analysis, node in zip((before, after), pair.nodes, strict=True))
+        pair.most_s = max(*own, sum([child.most_s for child in pair.children]))
     return top.children
+
+
+def _seconds_in_a_run(analysis: Analysis, node: int | None) -> float:
+    paths = () if node is None else analysis.paths_of[node]
+    return sum(map(analysis.total_ns.__getitem__, paths)) / 1e9 / (analysis.recording.runs or 1)
 
 
 class Differences:
@@ -85,6 +99,8 @@ class Differences:
         self._tops = paired(before, after)
         self._folds_stages = max(len(before.stages), len(after.stages)) > FEW_STAGES
         self.whole = self._between("", [], [before.whole, after.whole])
+        is_time = metric is None or metric.unit == "s"
+        self._run = max(self.whole.change.before or 0, self.whole.change.after or 0) if is_time else 0
 
     def _between(self, name: str, pairs: Sequence[Pair], shares: Sequence[Share | None]) -> Difference:
         (was, now), metric = shares, self._metric
@@ -121,12 +137,10 @@ class Differences:
 
     def notable(self) -> list[Difference]:
         """The roots, the stages that changed, and the layers that say where. Each comes before those in it."""
-        tops = self._grouped(self._tops)
-        seen = [*tops, *(one for top in tops for one in self._inside(top))]
-        largest = max((one.impact for one in seen if one.changed), default=0)
-        is_time = self._metric is None or self._metric.unit == "s"
-        run = max(self.whole.change.before or 0, self.whole.change.after or 0) if is_time else 0
-        least_layer = max(_SLIGHT_LAYER * run, _MINOR * largest)
+        tops = self._grouped(self._tops, 0)
+        below_tops = {id(top): self._inside(top) for top in tops}
+        largest = max((one.impact for one in chain(tops, *below_tops.values()) if one.changed), default=0)
+        least_layer = max(_SLIGHT_LAYER * self._run, _MINOR * largest)
 
         chosen: list[tuple[Difference, int]] = []  # With the position of the nearest one above.
         stack = [(top, -1) for top in reversed(tops)]
@@ -137,23 +151,29 @@ class Differences:
                 chosen.append((one, above))
                 above = len(chosen) - 1
             if None not in one.shares:
-                stack += [(child, above) for child in reversed(self._inside(one))]
-        return _needed(chosen, _SLIGHT_STAGE * run)
+                inside = below_tops[id(one)] if id(one) in below_tops else self._inside(one)
+                stack += [(child, above) for child in reversed(inside)]
+        return _needed(chosen, _SLIGHT_STAGE * self._run)
 
     def _inside(self, one: Difference) -> list[Difference]:
-        return self._grouped(_comparable([child for pair in one.pairs for child in pair.children]))
+        siblings = _comparable([child for pair in one.pairs for child in pair.children])
+        return self._grouped(siblings, 0 if self._metric else _NEGLIGIBLE * self._run)
 
-    def _grouped(self, siblings: Sequence[Pair]) -> list[Difference]:
+    def _grouped(self, siblings: Sequence[Pair], least_s: float) -> list[Difference]:
         """Repeats go together, except one that changed far more than the others, or exact ones of another status."""
-        groups: dict[object, list[Difference]] = {}
+        groups: dict[object, list[Pair]] = {}
         is_exact = self._metric is not None and not self._metric.from_clock
         for pair in siblings:
-            one = self._of([pair])
-            sides = [node is None for node in pair.nodes]
-            alike = tuple(_NUMBER.split(pair.name)[::2]), pair.type, *sides, is_exact and one.status
-            groups.setdefault(pair if pair.is_stage and not self._folds_stages else alike, []).append(one)
+            sides = pair.nodes[0] is None, pair.nodes[1] is None
+            alike = _NUMBER.sub("0", pair.name), pair.type, sides, is_exact and self._of([pair]).status
+            groups.setdefault(pair if pair.is_stage and not self._folds_stages else alike, []).append(pair)
         found = []
-        for each in groups.values():
+        for pairs in groups.values():
+            times = [pair.most_s for pair in pairs]
+            if max(times) < least_s:  # None of them can stand out.
+                found += [self._of(pairs)] if sum(times) >= least_s else []
+                continue
+            each = [self._of([pair]) for pair in pairs]
             most, impacts = max(each, key=lambda one: one.impact), [one.impact for one in each]
             stands_out = most.changed and most.impact > max(_OUTLIER_FACTOR * median_low(impacts), sum(impacts) / 2)
             if stands_out or len(each) == 1:
@@ -199,6 +219,8 @@ def _needed(chosen: Sequence[tuple[Difference, int]], least_stage: float) -> lis
 
 def _common_name(names: Sequence[str]) -> str:
     """`h.0..5.mlp` or, if the numbers have holes, `h.0,2.mlp` or `h.*.mlp`."""
+    if len(names) == 1:
+        return names[0]
     parts: list[str] = []
     for versions in map(set, zip(*map(_NUMBER.split, names), strict=True)):
         if len(versions) == 1:
