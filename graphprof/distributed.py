@@ -25,7 +25,7 @@ def gather(report: Report, group: ProcessGroup | None = None) -> Report:
         raise RuntimeError("gather needs torch.distributed.init_process_group(); without it, use graphprof.merge")
     texts = [""] * dist.get_world_size(group)
     dist.all_gather_object(texts, report.render("json"), group)
-    recordings = [storage.decode(storage.parse(text)) for text in texts]
+    recordings = [storage.loads(text) for text in texts]
     merged = merge(recordings)
     rank_ns = []
     for recording in recordings:
