@@ -86,17 +86,25 @@ def running_stack(frame: FrameType | None, outermost: FrameType | None = None) -
         frame = None if frame is outermost else frame.f_back
 
 
-def suspended_stack(awaited: object) -> list[FrameType]:
-    """The frames of a coroutine and of all that it awaits, innermost first."""
-    frames = []
+def suspended_stack(task: Any) -> Iterator[FrameType]:
+    """The frames of a task and of all that it awaits, innermost first. Of gathered tasks, one that is left counts."""
+    frames, seen = [], set()
+    while hasattr(task, "get_coro") and id(task) not in seen:
+        seen.add(id(task))
+        frames += _awaiting(task.get_coro())
+        awaited = getattr(task, "_fut_waiter", None)
+        task = next((other for other in getattr(awaited, "_children", ()) if not other.done()), awaited)
+    return filter(None, reversed(frames))
+
+
+def _awaiting(awaited: object) -> Iterator[FrameType | None]:
     while awaited is not None:
         if type(awaited) in _FRAME_OF:
-            frames.append(getattr(awaited, _FRAME_OF[type(awaited)]))
+            yield getattr(awaited, _FRAME_OF[type(awaited)])
             awaited = getattr(awaited, _AWAITED_BY[type(awaited)])
         else:
             inside = gc.get_referents(awaited) if type(awaited).__name__ in _FRAMELESS_STEPS else ()
             awaited = next((held for held in inside if type(held) in _FRAME_OF), None)
-    return [frame for frame in reversed(frames) if frame]
 
 
 class Places:
@@ -133,11 +141,12 @@ class Places:
         variables = wrapper.f_locals
         if variables.get("token") is None or "function" not in variables:
             return None
-        function = variables["function"]
-        if inspect.isfunction(function):
-            source = self._source((function := inspect.unwrap(function)).__code__, function.__globals__)
-            return Place(source.function, source.file, source.code.co_firstlineno)
-        return Place(function.__qualname__, "<built-in>", 0) if inspect.isroutine(function) else None
+        if not inspect.isfunction(function := inspect.unwrap(variables["function"])):
+            return Place(function.__qualname__, "<built-in>", 0) if inspect.isroutine(function) else None
+        source = self._source(function.__code__, function.__globals__)
+        return (
+            None if source.package == "graphprof" else Place(source.function, source.file, source.code.co_firstlineno)
+        )
 
 
 def _without_helpers(frames: Sequence[tuple[FrameType, Source]]) -> Sequence[tuple[FrameType, Source]]:
@@ -162,4 +171,5 @@ def _charge(frames: Sequence[tuple[FrameType, Source]]) -> Place:
     if caller == len(frames):
         return place
     frame, source = frames[caller]
-    return place._replace(caller=f"{source.function} ({source.file.rpartition('/')[2]}:{frame.f_lineno})")
+    name, file = source.function.rpartition(".")[2], source.file.rpartition("/")[2]
+    return place._replace(caller=f"{name} ({file}:{frame.f_lineno})")

@@ -8,7 +8,7 @@ import time
 import weakref
 from functools import partial
 
-_BUSY, _MOSTLY = 0.85, 0.5
+_BUSY = 0.8
 _NO_PROGRESS_NS = 50_000
 
 
@@ -23,15 +23,21 @@ class ThreadState:
         self._file: int | None = None
         self._before = time.perf_counter_ns(), self._cpu_ns()
 
-    def is_running(self) -> bool:
+    def read(self, *, never_waits: bool) -> tuple[bool, float]:
+        """Whether it is running, and for what part of the time since the last reading it has been in that state.
+
+        never_waits: the thread is where none has been found waiting. Asking the system costs it the GIL once more.
+        """
         (wall_before, cpu_before), (wall, cpu) = self._before, (time.perf_counter_ns(), self._cpu_ns())
         self._before = wall, cpu
-        if cpu - cpu_before > _BUSY * (wall - wall_before):
-            return True
+        busy = min((cpu - cpu_before) / max(wall - wall_before, 1), 1)
+        if never_waits and busy > _BUSY:
+            return True, busy
         try:
-            return self._is_runnable() or self._cpu_ns() - cpu > _NO_PROGRESS_NS
+            is_running = self._is_runnable() or self._cpu_ns() - cpu > _NO_PROGRESS_NS
         except OSError:  # Only Linux tells.
-            return cpu - cpu_before > _MOSTLY * (wall - wall_before)
+            is_running = busy > 0.5
+        return is_running, busy if is_running else 1 - busy
 
     def _is_runnable(self) -> bool:
         """Reading lets go of the GIL, so a thread that was only waiting for that is runnable too."""

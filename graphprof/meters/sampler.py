@@ -1,4 +1,4 @@
-"""A thread that looks, about 500 times a second, at what each open call is doing.
+"""A thread that looks, about 300 times a second, at what each open call is doing.
 
 It sets no profile function and no signal handler, so the program's Python runs at its usual speed and the user's own
 are left alone. Such a thread needs the GIL, and by default would get it only where the program lets go of it, so it
@@ -27,9 +27,9 @@ from graphprof.core.recording import Sample
 from graphprof.meters.frames import Place, Places, running_stack, suspended_stack
 from graphprof.meters.processor import ThreadState
 from graphprof.patching.process import Shared, Undo
-from graphprof.tracing.span import ASYNC, Span
+from graphprof.tracing.span import ASYNC, OPEN, Span
 
-INTERVAL_S = 0.002
+INTERVAL_S = 0.003
 _SWITCH_INTERVAL_S = 0.00005
 _INTERVAL_PER_CALL_S = 0.0002  # A sample takes longer with each open call, and so is taken less often.
 _MAY_DEADLOCK = (3, 11) <= sys.version_info < (3, 11, 9)  # If the collector runs inside `sys._current_frames`.
@@ -96,6 +96,7 @@ class Sampler:
         self._threads: dict[int, _Thread] = {}
         self._local = threading.local()
         self._open: dict[int, _Open] = {}
+        self._always_ran: dict[Place, bool] = {}
         self._taken: deque[_Taken] = deque()
         self._stopping, self._stopped = threading.Lock(), threading.Lock()
         self._process = os.getpid()
@@ -162,15 +163,25 @@ class Sampler:
         """Charge `ns` to each call that is in its net time. Threads that work for one call share that."""
         time_ns, calls = time.time_ns(), self._look()
         for (_, path), found in calls.items():
-            running = [one for one in found if one.thread and one.thread.state.is_running()]
-            waiting = [one for one in found if one not in running]
+            states = [(one, *self._state(one)) for one in found]
+            running = [(one, part) for one, is_running, part in states if is_running]
+            waiting = [(one, part) for one, is_running, part in states if not is_running]
             # While all its helpers wait, a call is waiting for whatever they are.
-            helpers = [one for one in waiting if one.is_helper]
-            waiting = helpers if helpers and not running else [one for one in waiting if not one.is_helper]
-            for group, python_ns, wait_ns in ((running, ns, 0), (waiting, 0, ns)):
-                for (function, file, line, caller), thread, _ in group:
-                    sample = Sample(function, file, line, python_ns // len(group), wait_ns // len(group), 1, caller)
+            for_helpers = not running and any(one.is_helper for one in found)
+            for group in (running, [(one, part) for one, part in waiting if one.is_helper == for_helpers]):
+                for ((function, file, line, caller), thread, _), part in group:
+                    own_ns = round(ns * part / len(group)) or 1
+                    sample = Sample(
+                        function, file, line, *((own_ns, 0) if group is running else (0, own_ns)), 1, caller
+                    )
                     self._taken.append(_Taken(path, sample, thread.state.native_id if thread else 0, time_ns))
+
+    def _state(self, found: _Found) -> tuple[bool, float]:
+        if found.thread is None:
+            return False, 1.0
+        is_running, part = found.thread.state.read(never_waits=self._always_ran.get(found.place, False))
+        self._always_ran[found.place] = is_running and self._always_ran.get(found.place, True)
+        return is_running, part
 
     def _look(self) -> dict[tuple[int, int], list[_Found]]:
         """By the id and path of each call that has no call open below it."""
@@ -197,7 +208,9 @@ class Sampler:
                 awake.update([span.id] if own.thread == ident else [])
         for id, call in innermost.items():
             if call.task and call.span.flags & ASYNC and id not in awake:
-                note(call, iter(suspended_stack(call.task.get_coro())), None, False)
+                stack = suspended_stack(call.task)
+                if call.span.end == OPEN:  # The program may have gone on meanwhile.
+                    note(call, stack, None, False)
         return calls
 
     def samples(self, in_op: Callable[[int, int], bool | None]) -> dict[int, tuple[Sample, ...]]:
