@@ -157,7 +157,7 @@ def test_the_plot_places_each_op_under_the_roofs(flops_per_mac):
     assert lines["dense: mm"] == [pytest.approx([50 * flops_per_mac, 25 * flops_per_mac])]
     assert lines["wide: add"] == [pytest.approx([0.08, 0.2])]
     assert lines["10.0 GB/s"][1] == pytest.approx([5 * flops_per_mac, 50 * flops_per_mac])
-    assert "wide: add 67%" in text and "dense: mm 33%" in text and "cache" not in text
+    assert "wide: add (67%)" in text and "dense: mm (33%)" in text and "cache" not in text
     assert {"dense", "wide"} < drawn(pipeline(), by="node")[0].keys()
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from numbers import Real
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ _DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "float8")
 _KERNEL_S = 0.07  # For each kernel. A dtype has two, and so has the bandwidth.
 _LONG_ENOUGH_S = 0.002  # A call that takes this long is not held back by its fixed costs.
 _BYTES_PER_THREAD = 64 << 20  # Of the buffer that is moved, which must be well beyond the caches.
+_ROW = 2048
 _EXAMPLE = '{"flops_per_s": 19.5e12, "bytes_per_s": 1.5e12}'
 _measuring = threading.Lock()  # Two measurements at once would halve each other.
 
@@ -88,11 +89,11 @@ def _peak_macs(device: str, dtype: str, threads: int) -> float:
             deadline, size = time.perf_counter() + _KERNEL_S, 64
             while True:  # The size grows with the speed, which differs a millionfold from device to device.
                 run, macs = make(size, device, dtype)
-                seconds = _fastest(run, device, 0)
+                seconds = _fastest([run], device, 0)
                 if seconds > _LONG_ENOUGH_S or size >= 8192 or time.perf_counter() > deadline:
                     break
                 best, size = max(best, macs / seconds), 2 * size
-            best = max(best, macs / min(seconds, _fastest(run, device, deadline)))
+            best = max(best, macs / min(seconds, _fastest([run], device, deadline)))
     return best
 
 
@@ -100,24 +101,32 @@ def _peak_macs(device: str, dtype: str, threads: int) -> float:
 def _bandwidth(device: str, threads: int) -> float:
     """The faster of a copy and of plain reading, as a product with a vector does it. 0 if there is no room."""
     with suppress(Exception), torch.autocast(torch.device(device).type, enabled=False):
-        size = _BYTES_PER_THREAD * min(max(threads or 8, 2), 8)
-        buffer = _filled((2, size // 8), device, "float32")
-        rows, vector = buffer.view(-1, 2048), _filled((2048,), device, "float32")
-        kernels: list[Callable[[], object]] = [lambda: buffer[0].copy_(buffer[1]), lambda: torch.mv(rows, vector)]
-        return size / min(_fastest(run, device, time.perf_counter() + _KERNEL_S) for run in kernels)
+        size, count = _BYTES_PER_THREAD * min(max(threads or 8, 2), 8), 8 if device == "cpu" else 1
+        halves = _filled((2, count, size // (8 * count * _ROW), _ROW), device, "float32")
+        vector = _filled((_ROW,), device, "float32")
+        copies = [partial(target.copy_, source) for target, source in zip(*halves, strict=True)]
+        readings = [partial(torch.mv, rows, vector) for rows in halves.flatten(0, 1)]
+        return size / min(_fastest(parts, device, time.perf_counter() + _KERNEL_S) for parts in (copies, readings))
     return 0.0
 
 
-def _fastest(run: Callable[[], object], device: str, deadline: float) -> float:
-    """Of at least two calls, since the first may build its kernel."""
-    fastest, calls = math.inf, 0
-    while calls < 2 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        if device != "cpu":
-            torch.accelerator.synchronize(device)
-        fastest, calls = min(fastest, time.perf_counter() - start), calls + 1
-    return fastest
+def _fastest(parts: Sequence[Callable[[], object]], device: str, deadline: float) -> float:
+    """The time to run all the parts, in the best of at least two rounds, since the first may build a kernel.
+
+    Each part is taken to last their median, as on a busy machine some are interrupted.
+    """
+    rounds: list[float] = []
+    while len(rounds) < 2 or time.perf_counter() < deadline:
+        rounds.append(len(parts) * median([_seconds(part, device) for part in parts]))
+    return min(rounds)
+
+
+def _seconds(run: Callable[[], object], device: str) -> float:
+    start = time.perf_counter()
+    run()
+    if device != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - start
 
 
 def _filled(shape: tuple[int, ...], device: str, dtype: str) -> Tensor:

@@ -60,7 +60,7 @@ def make_roofline(results: Results, by: str, device: str | None) -> Roofline:
         groups.setdefault(key, []).append(op)
     repeats = Counter(label for label, _ in groups)
     spots = [
-        _spot(analysis, f"{label} ({dtype})" if repeats[label] > 1 else label, ops, whole_ns)
+        _spot(analysis, f"{label}, {dtype}" if repeats[label] > 1 else label, ops, whole_ns)
         for (label, dtype), ops in groups.items()
     ]
     spots.sort(key=lambda spot: -spot.share)
@@ -118,9 +118,10 @@ def _notes(results: Results, roofline: Roofline, roof: Roof, missing: Sequence[O
     missing_ns = Counter[str]()
     for op in missing:
         missing_ns[_short(op.name)] += round(op.split.ns)
-    if (share := missing_ns.total() / whole_ns) >= 0.01:
+    if (share := missing_ns.total() / whole_ns) >= 0.03:
         names = some(name for name, _ in missing_ns.most_common())
-        notes.append(f"Ops with no FLOPs or no roof here take {share:.0%}: {names}.")
-    notes.append(f"The roofs are {'given, not measured' if roof.given else 'measured'}.")
+        notes.append(f"Ops that are not shown, for lack of FLOPs or a roof, take {share:.0%}: {names}.")
+    if roof.given:
+        notes.append("The roofs are given, not measured.")
     grid = captions.annotated(Grid([], [], Style(), caption="FLOP"), {"": results})
     return [*notes, *(line for line in grid.conditions if line.startswith(("Measured", "1 MAC"))), *grid.caveats]

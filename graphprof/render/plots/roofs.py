@@ -22,8 +22,8 @@ from graphprof.views.units import human
 
 _INTENSITY = Heading("intensity", "Arithmetic intensity (FLOPs per byte)", "number")
 _RATE = Heading("flops_per_s", "Achieved", "FLOP/s")
-_BOUNDS = {"compute": "compute", "memory": "memory", "overhead": "overhead", None: "far below both"}
-_MOST_LABELS = 8
+_BOUNDS = {"compute": "compute-bound", "memory": "memory-bound", "overhead": "overhead", None: "cause unknown"}
+_MOST_LABELS = 7
 _WHOLE_PT = 15  # The width of a marker that has all the time.
 
 
@@ -78,7 +78,7 @@ def _add_labels(
         taken += _name_line(axes, name, start, end, taken)
     for spot, place in list(zip(spots, places, strict=True))[:_MOST_LABELS]:
         if spot.share >= 0.01 or spot is spots[0]:
-            label = f"{spot.label} {spot.share:.0%}"
+            label = f"{spot.label} ({spot.share:.0%})"
             add_label(axes, label, place, spot is spots[0], taken, _size_pt(spot) / 2)
 
 
