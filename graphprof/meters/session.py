@@ -165,7 +165,9 @@ class Session:
         if (row := rows.get(key)) is None:
             row = rows[key] = OpTally(call.last_child)
         macs, other_flops = cost or _NO_COST
-        row.add(macs, other_flops, op.traffic(args, kwargs, out) if op.traffic else 0)
+        row.add(macs, other_flops, moved := op.traffic(args, kwargs, out) if op.traffic else 0)
+        call.macs += macs
+        call.moved_bytes += moved or 0
 
 
 def _tensors(out: object) -> Sequence[Tensor]:

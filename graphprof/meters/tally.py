@@ -8,13 +8,14 @@ import torch
 from msgspec import Struct
 
 from graphprof.core.merge import add_values
-from graphprof.core.recording import NO_PARENT, Metering, OpCount, Patterns, Values
+from graphprof.core.recording import NO_PARENT, Generations, Metering, OpCount, Patterns, Values
 from graphprof.meters.dispatch import unwatched
 from graphprof.meters.memory import LiveBytes, tensors_held
 from graphprof.meters.values import Scanner
 from graphprof.tracing.shapes import arrays_in, describe, shape_text
 
 Tensor, _STRIDED = torch.Tensor, torch.strided
+_NO_GENERATIONS = Generations()
 
 
 OpKey = tuple[str, str, bool, bool, str]  # An `OpCount`'s name, output shape, `known`, `outside` and device.
@@ -39,6 +40,7 @@ class Tally:
 
     __slots__ = (
         "calls",
+        "generations",
         "input_shape",
         "moves",
         "ops",
@@ -57,6 +59,7 @@ class Tally:
         self.ops: dict[OpKey, OpTally] = {}
         self.moves: dict[OpKey, OpTally] = {}
         self.patterns: defaultdict[str, int] = defaultdict(int)  # By field of `Patterns`.
+        self.generations = _NO_GENERATIONS
 
     def take(self) -> Metering:
         """What has been counted since this was last asked."""
@@ -70,8 +73,10 @@ class Tally:
             self.values,
             moves=_counts(self.moves) if self.moves else (),
             patterns=Patterns(**self.patterns),
+            generations=self.generations,
         )
         self.patterns.clear()
+        self.generations = _NO_GENERATIONS
         self.calls, self.output_bytes, self.ops, self.moves, self.values = 0, 0, {}, {}, None
         return taken
 
@@ -103,6 +108,8 @@ class MeteredCall:
         "is_open",
         "is_replay",
         "last_child",
+        "macs",
+        "moved_bytes",
         "node",
         "peak",
         "run",
@@ -116,6 +123,7 @@ class MeteredCall:
         self.is_replay = is_replay
         self.node, self.caller, self.run, self.tally = node, caller, run, tally
         self.last_child = NO_PARENT
+        self.macs = self.moved_bytes = 0  # So far, with its finished children. A generation reads them between steps.
         self.peak, self.births = run.live.now, run.live.births
         self.base = run.live.now if caller else 0
         self.is_open, self.has_exported = True, False
@@ -126,6 +134,9 @@ class MeteredCall:
     def close(self) -> None:
         self.is_open = False
         self.run.open_calls -= 1
+        if self.caller:
+            self.caller.macs += self.macs
+            self.caller.moved_bytes += self.moved_bytes
         call = None if self.is_replay else self
         while call and not call.is_open:  # Itself, and any callers that it has outlived.
             call.tally.peak_bytes = max(call.tally.peak_bytes, self.peak - call.base)
