@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from graphprof.core.errors import unknown
 from graphprof.core.forest import Forest
 from graphprof.core.graph import Dag, Edge
-from graphprof.core.recording import NO_PARENT, OpCount, Recording
+from graphprof.core.recording import NO_PARENT, Explanation, OpCount, Recording
 from graphprof.core.runs import run_starters
 from graphprof.core.weights import WeightSums, owned_params
 
@@ -26,10 +27,18 @@ class Cost(Struct, frozen=True, gc=False):
     flops: int = 0
     params: int = 0
     run_ns: int = 0  # The part of `ns` that was spent in runs.
+    # How `ns` divides. They add up to it unless some of it is of calls that were never explained.
+    op_ns: int = 0
+    python_ns: int = 0
+    wait_ns: int = 0
+
+    @property
+    def is_explained(self) -> bool:
+        return self.op_ns + self.python_ns + self.wait_ns == self.ns
 
 
 def add_costs(costs: Iterable[Cost]) -> Cost:
-    ns = critical_ns = macs = flops = params = run_ns = 0
+    ns = critical_ns = macs = flops = params = run_ns = op_ns = python_ns = wait_ns = 0
     for cost in costs:
         ns += cost.ns
         critical_ns += cost.critical_ns
@@ -37,7 +46,21 @@ def add_costs(costs: Iterable[Cost]) -> Cost:
         flops += cost.flops
         params += cost.params
         run_ns += cost.run_ns
-    return Cost(ns, critical_ns, macs, flops, params, run_ns)
+        op_ns += cost.op_ns
+        python_ns += cost.python_ns
+        wait_ns += cost.wait_ns
+    return Cost(ns, critical_ns, macs, flops, params, run_ns, op_ns, python_ns, wait_ns)
+
+
+def _divided(net_ns: int, explanation: Explanation) -> tuple[int, int, int]:
+    """The timed calls' net time, in the proportions of the explained calls. One too short to measure is Python."""
+    if not explanation.calls:
+        return 0, 0, 0
+    whole = explanation.op_ns + explanation.python_ns + explanation.wait_ns
+    if whole <= 0:
+        return 0, net_ns, 0
+    op_ns, busy_ns = (net_ns * part // whole for part in (explanation.op_ns, whole - explanation.wait_ns))
+    return op_ns, busy_ns - op_ns, net_ns - busy_ns
 
 
 class Sums:
@@ -49,6 +72,7 @@ class Sums:
         self.node_of = [path.node for path in recording.paths]
         self.timings = [path.timing for path in recording.paths]
         self.meterings = [path.metering for path in recording.paths]
+        self.explanations = [path.explanation for path in recording.paths]
         self.calls = [timing.calls for timing in self.timings]
         self.total_ns = [timing.total_ns for timing in self.timings]
         self.metered_calls = [metering.calls for metering in self.meterings]
@@ -56,6 +80,7 @@ class Sums:
         self.call_tree = Forest(parents)
         self.timed = any(self.calls) or any(self.total_ns)
         self.metered = recording.metered_runs > 0 or any(self.metered_calls)
+        self.explained = any(explanation.calls for explanation in self.explanations)
         self.weighed = recording.weights is not None
         self.opaque_nodes = {index for index, node in enumerate(recording.nodes) if node.opaque}
         self.unweighed_nodes = {index for index, node in enumerate(recording.nodes) if node.opaque or node.replaced}
@@ -80,7 +105,8 @@ class Sums:
             other_flops += op.other_flops
         timing, scale = self.timings[path], self.scale[path]
         critical_ns, run_ns = (0, 0) if path in self.apart else (timing.critical_ns, timing.net_ns)
-        return Cost(timing.net_ns, critical_ns, macs * scale, self.flops(macs, other_flops) * scale, 0, run_ns)
+        parts = _divided(timing.net_ns, self.explanations[path])
+        return Cost(timing.net_ns, critical_ns, macs * scale, self.flops(macs, other_flops) * scale, 0, run_ns, *parts)
 
     def counted(self, paths: Sequence[int]) -> Sequence[int]:
         """Those that per-run figures are made of: the paths in runs or, if there are none, all."""
@@ -88,7 +114,8 @@ class Sums:
 
     def own_cost(self, paths: Sequence[int], params: int) -> Cost:
         counted = self.counted(paths)
-        left_out = [Cost(ns=self.own[path].ns) for path in {*paths} - {*counted}] if counted is not paths else []
+        apart = {*paths} - {*counted} if counted is not paths else ()
+        left_out = [replace(self.own[path], macs=0, flops=0) for path in apart]
         return add_costs([Cost(params=params), *map(self.own.__getitem__, counted), *left_out])
 
     def _scales(self) -> tuple[int, list[int]]:

@@ -6,6 +6,7 @@ span refers to may refer back to it.
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -60,6 +61,10 @@ class Listener(Protocol):
 
     def leave_thread(self) -> None:
         """This thread has no more work for the block."""
+
+
+class Explaining(Listener, ABC):
+    """A listener that finds where the time goes. It counts nothing, so it has no work for other processes."""
 
 
 class Run(Struct, gc=False):

@@ -26,6 +26,7 @@ from graphprof.tracing.span import (
     ROOT,
     SUSPENDED,
     UNTIMED,
+    Explaining,
     Listener,
     Run,
     Span,
@@ -247,13 +248,18 @@ class Tracer:
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
-        """A block whose calls go to `listener`. They are not timed, by this tracer or any other."""
+        """A block whose calls go to `listener`, and not to that of a block around it. No tracer times them."""
+        outer, what = self.listener(), "explaining" if isinstance(listener, Explaining) else "metering"
         if any(tracer.timed_run() for tracer in list(_tracers) if tracer.active):
-            raise RuntimeError("metering cannot start inside a call or section that is being timed")
+            raise RuntimeError(f"{what} cannot start inside a call or section that is being timed")
+        if outer and self.current.get().route.site:
+            raise RuntimeError(f"{what} cannot start inside a call or section that is being metered or explained")
         block = Span(self.paths.top, 0, self.idle, Run(0, listener), NO_TRACK, 0)
         _listening.append(self)
         token = self.current.set(block)
         try:
+            if outer:
+                outer.leave_thread()
             listener.enter_thread()
             yield
         finally:
@@ -262,6 +268,8 @@ class Tracer:
             self.restore(block, token)
             with suppress(ValueError):  # The process has forked since.
                 _listening.remove(self)
+            if outer and outer.active:
+                outer.enter_thread()
 
 
 def _continuation(parent: Span, site: Site) -> Span:

@@ -8,7 +8,7 @@ from graphprof.core.metrics import percent
 from graphprof.core.recording import NO_PARENT
 from graphprof.core.words import counted
 from graphprof.views.grid import Heading
-from graphprof.views.listings import Item, Listing, add_up
+from graphprof.views.listing import Item, Listing, add_up
 
 _SLIGHT = 0.01  # Of the table's total. Smaller rows are summed in one, unless every row is asked for.
 _HEADINGS = [

@@ -1,0 +1,153 @@
+"""Dividing the net time of explained calls into ops, Python and waiting, from what each thread did and when.
+
+A thread's time is cut into segments, each of which is one call's. An op belongs to the segment that it began in.
+The rest of a segment is Python, but for the time that the thread was blocked. A call's waiting is then the net time
+that no thread of its own was busy for, so waiting for its children or for its helpers is none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from graphprof.core.merge import add_explanations
+from graphprof.core.recording import Explanation, OpTime, Sample
+from graphprof.meters.optimes import Executed
+
+_SHORTEST_WAIT_NS = 20_000  # A shorter gap between two ops cannot hold one.
+
+
+class Costs(NamedTuple):
+    """What explaining adds, and is taken out again."""
+
+    event_ns: float = 0  # For each event of torch's profiler. Half of it lies inside the event.
+    inner_ns: float = 0  # For each call, to its own time,
+    outer_ns: float = 0  # and to its caller's.
+
+
+class Call(Struct, gc=False, eq=False):
+    """One span. Its net time runs while it is open and no child of it is."""
+
+    path: int
+    parent: Call | None
+    is_first: bool = True  # Not a later step of a generator.
+    is_open: bool = True
+    is_lost: bool = False  # Some of its ops could not be recorded.
+    open_children: int = 0
+    since: int = 0
+    net_ns: int = 0
+    children: int = 0
+    unread: int = 0  # Segments that have yet to be added.
+    op_ns: float = 0
+    device_ns: int = 0
+    python_ns: float = 0
+    doubt_ns: float = 0
+    ours_ns: float = 0
+    ops: dict[str, list[int]] = field(default_factory=dict)  # Calls and nanoseconds.
+
+    def change(self, stop: int, resume: int, children: int = 0) -> None:
+        """Before the time between `stop` and `resume`, which is graphprof's own, and after it with more `children`."""
+        if self.is_open and not self.open_children:
+            self.net_ns += max(stop - self.since, 0)
+        self.open_children += children
+        self.children += children > 0
+        self.since = resume
+
+
+class Segment(Struct, gc=False):
+    call: Call
+    start: int
+    end: int = 0
+    blocked_ns: int = 0
+    is_net: bool = True  # Not if the call had a child running all the while.
+
+
+def add_segments(threads: Iterable[tuple[Sequence[Segment], Sequence[Executed]]], costs: Costs) -> None:
+    """Add each thread's segments, and the ops in them, to their calls."""
+    busy: list[tuple[int, int, Call]] = []
+    for segments, ops in threads:
+        at = 0
+        for segment in segments:
+            while at < len(ops) and ops[at].start < segment.start:
+                at += 1
+            first = at
+            while at < len(ops) and ops[at].start < segment.end:
+                at += 1
+            busy += _add_segment(segment, ops[first:at], costs)
+    reached: dict[int, int] = {}  # Ops that ran at once, on several threads, take their time once.
+    for start, end, call in sorted(busy, key=lambda op: op[0]):
+        before = reached.get(id(call), start)
+        call.op_ns += max(end - max(start, before), 0)
+        reached[id(call)] = max(before, end)
+
+
+def _add_segment(segment: Segment, ops: Sequence[Executed], costs: Costs) -> list[tuple[int, int, Call]]:
+    """Gives when the outermost ops ran."""
+    call, busy, events, gaps, reached = segment.call, [], 0, [], segment.start
+    call.unread -= 1
+    for op in ops:
+        tally = call.ops.setdefault(op.name, [0, 0])
+        tally[0] += 1
+        tally[1] += op.device_ns or max(op.own_ns, 0)
+        call.device_ns += op.device_ns
+        events += op.events
+        if op.is_outermost:
+            gaps.append(op.start - reached)
+            reached = min(op.end, segment.end)
+            busy.append((op.start, reached, call))
+    if not segment.is_net:
+        return []
+    gaps.append(segment.end - reached)
+    between = sum(gaps)
+    inside = segment.end - segment.start - between
+    # The clock does not tell whether the thread was blocked in an op, as for torch's own threads, or between two.
+    most = min(segment.blocked_ns, sum(gap for gap in gaps if gap >= _SHORTEST_WAIT_NS))
+    ours_between = min(len(busy) / 2 * costs.event_ns, between - most)
+    ours_inside = min((events - len(busy) / 2) * costs.event_ns, inside / 2)
+    call.doubt_ns += most - min(max(segment.blocked_ns - inside, 0), most)
+    call.python_ns += between - most - ours_between
+    call.op_ns -= ours_inside
+    call.ours_ns += ours_between + ours_inside
+    return busy
+
+
+class PathSum:
+    """The finished calls of one path."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._op_ns = self._python_ns = self._wait_ns = self._doubt_ns = 0.0
+        self._ops: dict[str, list[int]] = {}
+        self._sampled = Explanation()
+
+    def add(self, call: Call, costs: Costs) -> None:
+        net = max(call.net_ns - call.ours_ns, 0)
+        op = max(min(call.op_ns, net), call.device_ns)  # The host does other things while kernels run.
+        python = min(call.python_ns, max(net - op, 0))
+        wait = max(net - op - python, 0)
+        self._calls += call.is_first
+        self._op_ns += op
+        self._python_ns += python - costs.inner_ns - call.children * costs.outer_ns
+        self._wait_ns += wait
+        self._doubt_ns += min(call.doubt_ns, wait)
+        for name, (calls, ns) in call.ops.items():
+            tally = self._ops.setdefault(name, [0, 0])
+            tally[0] += calls
+            tally[1] += ns
+
+    def add_samples(self, samples: tuple[Sample, ...]) -> None:
+        self._sampled = add_explanations([self._sampled, Explanation(samples=samples)])
+
+    def explanation(self, *, has_op_threads: bool) -> Explanation:
+        """Where ops may have been blocked on threads of their own, the samples settle the doubt."""
+        python, wait, samples = max(self._python_ns, 0), self._wait_ns, self._sampled.samples
+        if has_op_threads and (sampled := sum(sample.python_ns + sample.wait_ns for sample in samples)):
+            likely = (python + wait) * sum(sample.wait_ns for sample in samples) / sampled
+            moved = min(max(wait - likely, 0), self._doubt_ns)
+            python, wait = python + moved, wait - moved
+        ops = tuple(OpTime(name, calls, ns) for name, (calls, ns) in self._ops.items())
+        parts = {"op_ns": round(max(self._op_ns, 0)), "python_ns": round(python), "wait_ns": round(wait)}
+        return replace(self._sampled, calls=self._calls, ops=ops, **parts)
