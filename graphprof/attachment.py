@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,7 @@ from graphprof.tracing.timeline import timelines_of
 from graphprof.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
+    from graphprof.meters.explanations import Explanations
     from graphprof.meters.meter import Meter
 
 
@@ -60,6 +61,7 @@ class Attachment:
         self._unpatched: Collection[int] = ()
         self._find_changes: Callable[[], list[int]] = list
         self._meter: Meter | None = None
+        self._explanations: Explanations | None = None
         self.gaps: set[Gap] = set()
         self._final: Recording | None = None
         self._undo = ExitStack()
@@ -161,7 +163,7 @@ class Attachment:
                 self.catch_up(set(changed))
 
     def _forget_meter(self) -> None:
-        self._meter = None
+        self._meter = self._explanations = None
 
     def as_root_call(self, root: object, function: Function, method: str = "from outside") -> Function:
         """For a call of a root that passes no wrapper of its own."""
@@ -182,7 +184,7 @@ class Attachment:
         from graphprof.meters.meter import Meter
         from graphprof.meters.session import Session
 
-        if self.tracer.listener():
+        if isinstance(self.tracer.listener(), Session):
             yield
             return
         with lock:
@@ -197,6 +199,13 @@ class Attachment:
                 yield
             finally:
                 self._weigh_if_metering()
+
+    def explaining(self, roofs: object = None) -> AbstractContextManager[None]:
+        from graphprof.meters.explanations import Explanations
+
+        with lock:
+            self._explanations = self._explanations or Explanations(self.tracer, self._find_gpus)
+        return self._explanations.block(roofs)
 
     @property
     def meter(self) -> Meter:
@@ -222,6 +231,8 @@ class Attachment:
         self.tracer.paths.tokens.clear()
         if self._meter:
             self._meter.reset()
+        if self._explanations:
+            self._explanations.reset()
 
     def close(self) -> None:
         """Take every patch off, and let go of the models."""
@@ -277,11 +288,12 @@ class Attachment:
     def recording(self, timings: Mapping[int, Timing], timeline: tuple[Run, ...]) -> Recording:
         meter = self._meter
         self._weigh_if_metering()
+        explained = self._explanations.by_path() if self._explanations else {}
         # Each of these may grow meanwhile, and refers only to those read after it.
         meterings, keys = dict(meter.meterings) if meter else {}, self.tracer.paths.snapshot()
         recording = self._final or self._describe()
         self.gaps.update(partly_metered(recording.nodes[node].name) for node in list(self.tracer.partly_metered))
-        paths, timeline = used_paths(keys, timings, meterings, self.tracer.paths.tokens, timeline)
+        paths, timeline = used_paths(keys, timings, meterings, self.tracer.paths.tokens, timeline, explained)
         root_paths = [path for path in paths if path.parent == NO_PARENT]
         recording = replace(
             recording,
@@ -291,4 +303,5 @@ class Attachment:
             metered_runs=sum(path.metering.calls for path in root_paths),
             gaps=tuple(sorted(self.gaps | self.tracer.log.clock.gaps())),
         )
+        recording = self._explanations.completed(recording) if self._explanations else recording
         return meter.completed(recording) if meter else recording

@@ -135,6 +135,10 @@ def _calls(s: Share) -> float | None:
     return s.calls if s.analysis.timed else s.metered_calls
 
 
+def _part(field: str) -> Callable[[Share], float | None]:
+    return lambda s: getattr(s.net, field) / 1e9 if s.analysis.explained and s.net.is_explained else None
+
+
 def _first_item(s: Share) -> float | None:
     return _ratio(sum(t.first_item_ns for t in s.timings), sum(t.streams for t in s.timings), 1e-9)
 
@@ -223,6 +227,9 @@ _DEFINITIONS = [
     Metric("net_pct", "Net %", "%", "time", "sum", None, lambda s: percent(s.net.run_ns, s.analysis.root_ns), net=True),
     Metric("critical_pct", "Critical %", "%", "time", "sum", None,
            lambda s: percent(s.net.critical_ns, s.analysis.root_ns), net=True),
+    Metric("op_s", "Ops", "s", "time", "sum", "lower", _part("op_ns"), over_runs=True, net=True),
+    Metric("python_s", "Python", "s", "time", "sum", "lower", _part("python_ns"), over_runs=True, net=True),
+    Metric("wait_s", "Waiting", "s", "time", "sum", "lower", _part("wait_ns"), over_runs=True, net=True),
     Metric("mean_s", "Mean", "s", "time", "never", "lower", lambda s: _seconds(s.durations.mean_ns)),
     Metric("std_s", "SD", "s", "time", "never", None, lambda s: _seconds(s.durations.std_ns), spread_of="mean_s"),
     Metric("p50_s", "Median", "s", "time", "never", "lower", _percentile(50)),

@@ -11,7 +11,7 @@ import secrets
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 from msgspec.structs import replace
@@ -107,6 +107,9 @@ class ServeCollector(Collector):
             return original(*args, **kwargs)
 
         return shutdown
+
+    def explaining(self, roofs: object = None) -> NoReturn:
+        raise ValueError("a Serve application runs in its replicas: explain the model inside one, or before deploying")
 
     def _begin_request(self, deployment: Any) -> Request | None:
         tracer = self.tracer
