@@ -4,7 +4,6 @@ Whether a loop could be a batch is found by following the data. All that the thi
 so is all that is computed from it. If the fourth call reads none of that, it did not need the third.
 """
 
-# mypy: disable-error-code="attr-defined"
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
