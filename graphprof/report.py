@@ -20,6 +20,7 @@ from graphprof.core.recording import Recording
 from graphprof.core.runs import with_runs_counted
 from graphprof.core.totals import Results, Totals
 from graphprof.core.whatif import what_if
+from graphprof.findings import Finding, find, headline
 from graphprof.render import formats, sheets, traces
 from graphprof.render.cells import printable
 from graphprof.table import Diagram, Table
@@ -67,6 +68,11 @@ class Report:
     def totals(self) -> Totals:
         """The whole run's figures as plain values: `report.totals.macs`."""
         return self._results.totals
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """Why it is slow: at most five, largest first. Most need `explain()` or `profiler.explaining()`."""
+        return find(self._results.analysis)
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
@@ -127,7 +133,8 @@ class Report:
         units: "human" or "raw".
         """
         request = Request(view, columns, depth, where, sort, fold, max_rows)
-        return Table(make_grid(self._results, request, chosen_style(style, units)))
+        grid = make_grid(self._results, request, chosen_style(style, units))
+        return Table(grid._replace(headline=list(map(str, self.findings))) if view in ("tree", "flat") else grid)
 
     def show(self) -> None:
         """Draw the default table, in colour on a terminal."""
@@ -145,6 +152,7 @@ class Report:
         if print_table:
             style, opened = chosen_style(None, options.pop("units", None)), bool(rows.keys() - {"fold"})
             grid = text_grid(self._results, request, style, opened=opened)
+            grid = grid._replace(headline=headline(self._results.analysis, self.findings))
             return Table(grid).render(options.pop("tablefmt", "simple"), **options)
         columns = sheets.columns_of(data_grid(self._results.analysis, request))
         return {"Name": columns.pop("name"), **columns}

@@ -52,7 +52,8 @@ class Table:
     def render(self, tablefmt: str = "text", **options: object) -> str:
         """The table as "text", "csv", or any of tabulate's formats, with tabulate's options.
 
-        The LaTeX tables take `caption`, `label`, `note`, `siunitx`, `total`, `wide` and `text_width`.
+        The LaTeX tables take `caption`, `label`, `note`, `siunitx`, `total`, `wide` and `text_width`, and with
+        `findings=True` begin their note with the sentences that other formats put above the table.
         "latex_macros" gives a command for each figure, and takes a `prefix` for their names.
         """
         return formats.named(tablefmt, ["table"], "tablefmt").render(self._grid_for(tablefmt), **options)
@@ -81,7 +82,7 @@ class Table:
     def to_pandas(self) -> Any:
         """`to_dict` as a DataFrame, with the footer's lines in `attrs["notes"]`."""
         frame = import_extra("pandas", "pandas").DataFrame(self.to_dict())
-        frame.attrs["notes"] = list(self._grid.footer)
+        frame.attrs["notes"] = [*self._grid.headline, *self._grid.footer]
         return frame
 
     def save(self, path: FilePath, format: str | None = None, **options: object) -> None:

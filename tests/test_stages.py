@@ -51,12 +51,13 @@ def pipeline(clock):
 
 def test_a_pipeline_is_its_stages_under_modelkit_s_headers(pipeline):
     header, _, large, _ = rows(pipeline)
-    assert header == list(pipeline.summary())
+    assert rows(pipeline, units="raw")[0] == list(pipeline.summary())
+    assert header == [name.removesuffix(" (s)") for name in pipeline.summary()]
     assert large == ["large", "80.0 ms", "80.0", "2", "80.0 ms", "160 ms", "80.0"]
     assert rows(pipeline, units="raw")[2][1] == "0.080"
     assert len(pipeline.summary()["Name"]) == len(pipeline.nodes)
     sentence = "The costliest stage is large, with 80% of the time; of that, 75% is in body.h.0..5 (x6) and 19% in out."
-    assert pipeline.summary(True, tablefmt="github").endswith(f"|\n\n{sentence}")
+    assert pipeline.summary(True, tablefmt="github").startswith(f"**{sentence}**\n\n|")
 
 
 def test_stages_in_stages_keep_modelkit_s_order(clock):

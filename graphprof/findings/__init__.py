@@ -1,1 +1,36 @@
-"""Why a run is slow, concluded from its recording alone."""
+"""Why a run is slow, concluded from its recording alone.
+
+The latency is divided by call path and cause (`latency.py`). The ways of calling a model that waste time take their
+part of it first (`patterns.py`). What is left is added up by stage and cause (`places.py`), and each large sum is put
+into words (`causes.py`). No time is in two findings.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphprof.core.analysis import Analysis
+from graphprof.findings import causes, patterns
+from graphprof.findings.latency import Finding, Latency
+from graphprof.views.stages import Outline
+
+__all__ = ["Finding", "find", "headline"]
+MOST = 5
+
+
+def find(analysis: Analysis) -> tuple[Finding, ...]:
+    """Largest first. Autograd and training mode are mistakes whatever they cost, so those always keep their place."""
+    latency = Latency(analysis)
+    mistakes = patterns.mistakes(latency)
+    others = [*patterns.loops(latency), *patterns.padding(latency), *causes.bottlenecks(latency)]
+    return tuple(_largest_first([*mistakes, *_largest_first(others)[: MOST - len(mistakes)]]))
+
+
+def _largest_first(findings: Sequence[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -(finding.share_pct or 0))
+
+
+def headline(analysis: Analysis, findings: Sequence[Finding]) -> list[str]:
+    """The sentences that open a summary. Where no time has a known cause, the first says where the cost is."""
+    is_explained = findings and Latency(analysis).is_explained
+    return list(filter(None, ["" if is_explained else Outline(analysis).finding(), *(one.text for one in findings)]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -17,6 +18,12 @@ def text(value: str) -> str:
     return escape("\n".join(map(printable, value.split("\n"))))
 
 
+def headline(sentences: Sequence[str]) -> str:
+    if len(sentences) < 2:
+        return "".join(f"<p>{text(line)}</p>" for line in sentences)
+    return f"<ol>{''.join(f'<li>{text(line)}</li>' for line in sentences)}</ol>"
+
+
 def html_table(grid: Grid, **number_options: Any) -> str:
     sides = ["left", *("left" if heading.is_text else "right" for heading in grid.headings)]
     headers = [grid.name_header, *(header_of(heading, grid) for heading in grid.headings)]
@@ -24,6 +31,7 @@ def html_table(grid: Grid, **number_options: Any) -> str:
     # The classes keep notebooks from reading dollar signs in names as mathematics.
     lines = [
         '<div class="graphprof tex2jax_ignore mathjax_ignore">',
+        *([headline(grid.headline)] if grid.headline else []),
         '<table style="border-collapse:collapse;font-variant-numeric:tabular-nums">',
         f'<thead><tr style="border-bottom:{_RULE}">{head}</tr></thead>',
         "<tbody>",

@@ -14,7 +14,7 @@ from graphprof.views import captions
 from graphprof.views.grid import GROUP, Grid, Row
 from graphprof.views.trusted import Latex
 
-OPTIONS = ("caption", "label", "note", "siunitx", "total", "wide", "text_width", *Numbers._fields)
+OPTIONS = ("caption", "label", "note", "siunitx", "total", "wide", "text_width", "findings", *Numbers._fields)
 _SISETUP = r"\sisetup{mode=text, reset-text-series=false, group-digits=none, retain-explicit-plus}"
 _DAGGER = r"$^\dagger$"
 _SPREADS = {"iqr_s": "Latency is the median, with the IQR in brackets.", "std_s": "Latency is the mean \xb1 sd."}
@@ -32,6 +32,7 @@ def latex(
     total: bool | None = None,
     wide: bool | None = None,
     text_width: float | None = None,
+    findings: bool = False,
     **number_options: Any,
 ) -> str:
     _check(caption, label, note, text_width)
@@ -59,7 +60,7 @@ def latex(
     layout = _layout(columns, fitted, siunitx, stretched=not (long or fitted.shrunk))
     title = rf"\caption{{{escape(grid.caption) if caption is None else sentences(caption)}}}"
     title += rf"\label{{{label}}}" if label else ""
-    below = _note(grid, columns, note)
+    below = " ".join(filter(None, [*map(escape, grid.headline if findings else ()), _note(grid, columns, note)]))
     setup = [fitted.size + rf"\setlength{{\tabcolsep}}{{{GAP_PT // 2}pt}}", *([_SISETUP] if siunitx else [])]
     if long:
         first = [title + r" \\", *head, r"\endfirsthead"] if floating else []
@@ -78,7 +79,7 @@ def latex(
     comments = [rf"Needs \usepackage{{{needed}}}" if needed else "Needs no package"]
     if left_out := [h.id for at, h in enumerate(whole.headings) if at not in shown and h != GROUP]:
         comments.append(f"Left out to fit: {', '.join(left_out)}. Name a column in columns= to keep it.")
-    return "\n".join([*map(comment, [*comments, *grid.footer]), *document])
+    return "\n".join([*map(comment, [*comments, *grid.headline, *grid.footer]), *document])
 
 
 def comment(text: str) -> str:

@@ -38,7 +38,7 @@ def macros(grid: Grid, prefix: str = "") -> str:
     headers = {heading.id: heading.header for heading in grid.headings}
     titles = [f"{headers.get(h.spread_of, h.spread_of)} {h.header}" if h.spread_of else h.header for h in grid.headings]
     repeats, used = Counter(str(row.name) for row in rows), set[str]()
-    lines = [comment(line) for line in ("Needs no package", *grid.footer)]
+    lines = [comment(line) for line in ("Needs no package", *grid.headline, *grid.footer)]
     for at, row in enumerate(rows):
         group = row.values[grid.headings.index(GROUP)] if GROUP in grid.headings and repeats[row.name] > 1 else None
         subject = f"{group}, {row.name}" if group else row.name

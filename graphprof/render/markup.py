@@ -30,11 +30,19 @@ def _entities(pattern: str) -> Callable[[str], str]:
 
 
 _markdown_marks = _backslashed(rf"[\\`*<>|~&$!]|\](?=[(\[:])|(?<!\w)\[(?![\d*\]])|:(?=//|\w+:)|{LONE_UNDERSCORE}")
+# GitHub links these and notifies people, even after a backslash. A comment in the middle shows nothing, and stops that.
+_GITHUB_REFERENCE = re.compile(r"@(?=\w)|#(?=\d)|\bGH-(?=\d)", re.IGNORECASE)
 
 
 def markdown(text: str) -> str:
-    escaped = "&#10;".join(map(_markdown_marks, text.split("\n")))
+    lines = (_GITHUB_REFERENCE.sub(r"\g<0><!-- -->", _markdown_marks(line)) for line in text.split("\n"))
+    escaped = "&#10;".join(lines)
     return re.sub(r"^ | $", "&#32;", escaped)
+
+
+def _markdown_sentence(text: str) -> str:
+    """A name at its start must not begin a heading or a list."""
+    return re.sub(r"^(\d+(?=[.)] )|(?=[-+#]))", r"\1\\", markdown(text))
 
 
 def _wiki(text: str) -> str:
@@ -90,10 +98,14 @@ def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
     # "pipe" is "github" with alignment colons.
     form = "pipe" if tablefmt == "github" else tablefmt
     text = tabulate(table, headers, form, disable_numparse=True, preserve_whitespace=True, **options)
-    if not grid.footer or tablefmt == "tsv":
+    if tablefmt == "tsv":
         return text
+    sentence = _markdown_sentence if is_markdown else escape
+    headline = [sentence(line) for line in grid.headline]
+    if len(headline) > 1:
+        headline = [f"{at}. {line}" for at, line in enumerate(headline, 1)]
+    elif is_markdown:
+        headline = list(map(bold.format, headline))
     bullet = "- " if is_markdown else "| " if tablefmt == "rst" else ""
-    notes = "\n".join(bullet + escape(line) for line in grid.footer if line != grid.answer)
-    answer = escape(grid.answer)
-    parts = [bold.format(answer) if is_markdown else answer, text] if grid.answer_first else [text, answer]
-    return "\n\n".join(filter(None, [*parts, notes]))
+    notes = [bullet + sentence(line) for line in grid.footer]
+    return "\n\n".join(filter(None, ["\n".join(headline), text, "\n".join(notes)]))

@@ -59,7 +59,7 @@ def workbook(grid: Grid) -> bytes:
                 sheet.write_string(row, column, str(value))
     sheet.freeze_panes(1, 1)
     notes = book.add_worksheet("notes")
-    for row, line in enumerate(grid.footer):
+    for row, line in enumerate([*grid.headline, *grid.footer]):
         notes.write_string(row, 0, line)
     book.close()
     return output.getvalue()

@@ -43,6 +43,16 @@ def _look(row: Row, grid: Grid, accent: str) -> str:
     return "dim" if row.muted else f"bold {accent}" if row.stage else "bold" if grid.rooted and not row.depth else ""
 
 
+def _headline(grid: Grid, accent: str) -> Table:
+    """Each sentence wraps beside its number, and what it is about stands out."""
+    sentences = Table.grid(padding=(0, 1))
+    for at, line in enumerate(grid.headline, 1):
+        text = Text(printable(line), overflow="fold")
+        text.stylize(f"bold {accent}", 0, text.plain.find(": ") + 1)
+        sentences.add_row(*[Text(f"{at}.", "dim")] * (len(grid.headline) > 1), text)
+    return sentences
+
+
 def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
     style, rows = grid.style, [*grid.rows, *grid.shown_totals]
     accent = "" if style.color == "none" else style.color
@@ -106,10 +116,11 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
             style="bold" if position >= len(grid.rows) else "",
             end_section=framed and position == len(grid.rows) - 1,
         )
-    if grid.answer_first:
-        yield Text(printable(grid.answer) + "\n", "bold")
+    if grid.headline:
+        yield _headline(grid, accent)
+        yield Text()
     yield table
     notes = [f"Too narrow for: {', '.join(reversed(dropped))}."] if dropped else []
-    notes += [line for line in grid.footer[len(grid.gaps) :] if not (grid.answer_first and line == grid.answer)]
+    notes += grid.footer[len(grid.gaps) :]
     for note in ["", *grid.gaps, *notes] if notes or grid.gaps else ():
         yield Text(printable(note), ("yellow" if accent else "bold") if note in grid.gaps else "dim")

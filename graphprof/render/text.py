@@ -47,9 +47,9 @@ def plain(grid: Grid) -> str:
     if grid.shown_totals:
         lines.insert(len(grid.rows) + 1, rule)
     lines.insert(1, rule)
-    if grid.answer_first:
-        lines[:0] = [printable(grid.answer), ""]
-    footer = [printable(line) for line in grid.footer if not (grid.answer_first and line == grid.answer)]
+    if grid.headline:
+        lines[:0] = [*map(printable, grid.numbered_headline), ""]
+    footer = list(map(printable, grid.footer))
     if any(row.best for row in rows):
         footer.insert(len(grid.gaps), "* best")
     return "\n".join([*lines, *([""] if footer else []), *footer])

@@ -44,7 +44,7 @@ def nodes_grid(
     chosen = choose(columns, headings, [id for id in headings if recounted or "calls" not in id], style)
 
     verdict = _verdict(subject, differences.whole.change, metric, old_name, new_name)
-    notes = [verdict, _other_totals(old, new, metric)]
+    notes = [_other_totals(old, new, metric)]
     if len(found) > len(shown):
         notes.append(f"{counted(len(found) - len(shown), 'smaller change')} did not fit.")
     if by_time:
@@ -60,8 +60,7 @@ def nodes_grid(
         style,
         footer=list(filter(None, notes)),
         caption=verdict,
-        answer=verdict,
-        answer_first=True,
+        headline=[verdict],
     )
     return captions.annotated(grid, variants, has_peak=has_peak)
 

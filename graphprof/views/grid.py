@@ -68,12 +68,15 @@ class Grid(NamedTuple):
     gaps: Sequence[str] = ()  # The first lines of the footer, which stand out.
     conditions: Sequence[str] = ()  # The input and the hardware, for the note below a table in a paper.
     caveats: Sequence[str] = ()  # Sentences that end every such note, the user's own too.
-    answer: str = ""  # The line of the footer that says what the table comes to. Text and Markdown set it apart.
-    answer_first: bool = False  # Whether they put it above the table.
+    headline: Sequence[str] = ()  # What the table comes to, which goes above it: findings, or a verdict.
 
     @property
     def shown_totals(self) -> Sequence[Row]:
         return () if self.rooted else self.totals
+
+    @property
+    def numbered_headline(self) -> Sequence[str]:
+        return [f"{at}. {line}" for at, line in enumerate(self.headline, 1)] if self.headline[1:] else self.headline
 
     def with_columns(self, kept: Sequence[int]) -> Grid:
         """With only the columns at these positions."""

@@ -54,16 +54,14 @@ def text_grid(results: Results, request: Request, style: Style, *, opened: bool)
     """Unless it is `opened`, as far as the request says, its rows are those of the outline."""
     request.check()
     analysis = results.analysis
-    outline = Outline(analysis, None if opened else request.fold)
-    selection = _select(analysis, request) if opened else outline.selection
+    selection = _select(analysis, request) if opened else Outline(analysis, request.fold).selection
     lines = _arranged(analysis, selection.lines)
-    finding = outline.finding()
-    notes = [finding, selection.note, nodes.folding_note(lines, [_PEAK] if analysis.metered else [])]
+    notes = [selection.note, nodes.folding_note(lines, [_PEAK] if analysis.metered else [])]
     if analysis.metered:
         notes.append(f"Compute and memory are per run, and the peak leaves weights out; {footer.convention(analysis)}.")
     notes += [captions.MADE_UP * results.recording.made_up_input, *footer.apart(analysis)]
     grid = _grid(analysis, lines, style)
-    grid = grid._replace(footer=list(filter(None, notes)), answer=finding, caption=captions.caption(results))
+    grid = grid._replace(footer=list(filter(None, notes)), caption=captions.caption(results))
     return captions.annotated(grid, {"": results}, has_peak=analysis.metered)
 
 
@@ -101,7 +99,8 @@ def _grid(analysis: Analysis, lines: Sequence[Line], style: Style) -> Grid:
     columns = _TIMED + (_METERED if analysis.metered else [])
     if style.units == "human" and analysis.timed:  # With FLOPs too it is wider than a comment on GitHub.
         columns = [column for column in columns if column.metric.id != "flops"]
-    headers = [column.header if style.units == "raw" else column.header.removesuffix(" (B)") for column in columns]
+    # For people each cell has its own unit, such as ms, which the header must not contradict.
+    headers = [c.header if style.units == "raw" else c.header.removesuffix(f" ({c.metric.unit})") for c in columns]
     headings = [Heading(c.header, header, c.metric.unit) for c, header in zip(columns, headers, strict=True)]
     stages = nodes.stages_among_layers(lines)
     return Grid(headings, [_row(line, columns, line.entry in stages) for line in lines], style, floats=False)

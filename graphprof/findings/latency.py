@@ -1,0 +1,109 @@
+"""The latency in percent, divided by call path and cause, and the findings that take their shares from it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from graphprof.core.analysis import Analysis
+from graphprof.core.roofline import CALL_NS, Cause, OpSplit, Roofs, split_ops, split_path
+
+Kind = Literal["bottleneck", "loop", "padding", "autograd", "training"]
+LEAST_PCT = 10  # A smaller share is not worth a finding.
+NO_ROOF, UNKNOWN = "unexplained", "unknown"  # Beside the causes: ops that no roof explains, and calls never explained.
+
+
+class Finding(NamedTuple):
+    """One conclusion. `share_pct` is the part of the latency that it is about, or None where that was not measured."""
+
+    node: str
+    cause: Cause
+    share_pct: float | None
+    text: str
+    kind: Kind = "bottleneck"
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Latency:
+    """A path's share is its critical time in the timed runs, and divides among the causes as its explained time did."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.paths = analysis.recording.paths
+        self.roofs = Roofs(analysis.recording.roofs)
+        self.explained_runs = sum(self.paths[path].explanation.calls for path in analysis.root_paths)
+        self.is_explained = self.explained_runs > 0
+        self.is_known = self.is_explained or analysis.root_ns > 0
+
+    def words(self, pct: float) -> str:
+        return f"{pct:.0f}% of the {'latency' if self.analysis.root_ns else 'explained time'}"
+
+    def left(self, paths: Iterable[int], causes: Collection[str] | None = None) -> float:
+        """The share that no finding has taken yet."""
+        parts = (part for path in paths for part in self._left[path].items())
+        return sum(pct for cause, pct in parts if causes is None or cause in causes)
+
+    def take(self, paths: Collection[int], causes: Collection[str] | None = None) -> float:
+        share = self.left(paths, causes)
+        for path in paths:
+            self._left[path] = {cause: pct for cause, pct in self._left[path].items() if causes and cause not in causes}
+        return min(share, 100.0)
+
+    def ops(self, paths: Iterable[int], cause: str) -> Iterator[tuple[OpSplit, float]]:
+        """Those with time that is left under a cause, each with that share."""
+        for path in paths:
+            if self._left[path].get(cause):
+                for op in split_ops(self.paths[path], self.roofs):
+                    if ns := getattr(op.split, cause):
+                        yield op, ns * self._pct_per_ns[path]
+
+    def below(self, paths: Iterable[int]) -> list[int]:
+        """With all that they called."""
+        found = list(self.analysis.call_tree.outermost(list(paths)))
+        for path in found:
+            found += self.analysis.children[path]
+        return found
+
+    def name(self, path: int) -> str:
+        return self.analysis.recording.nodes[self.paths[path].node].name
+
+    @cached_property
+    def _explained_ns(self) -> list[dict[str, float]]:
+        """By cause. The few lines of Python round each op and each layer are part of the overhead of calling it."""
+        analysis, divided = self.analysis, []
+        layer_calls = [path.explanation.calls * bool(analysis.recording.nodes[path.node].mode) for path in self.paths]
+        for at, path in enumerate(self.paths):
+            parts = defaultdict[str, float](float)
+            if path.explanation.calls and at not in analysis.apart:
+                split = split_path(path, self.roofs)
+                parts.update({name: getattr(split, name) for name in split.__struct_fields__ if name != "at_roof"})
+                calls = sum(op.calls for op in path.explanation.ops)
+                calls += layer_calls[at] + sum(layer_calls[child] for child in analysis.children[at])
+                calling = min(split.python, CALL_NS * calls)
+                parts["python"] -= calling
+                parts["overhead"] += calling
+            divided.append({cause: ns for cause, ns in parts.items() if ns > 0})
+        return divided
+
+    @cached_property
+    def _shares(self) -> list[float]:
+        if root_ns := self.analysis.root_ns:
+            return [100 * cost.critical_ns / root_ns for cost in self.analysis.own]
+        times = [sum(parts.values()) for parts in self._explained_ns]
+        whole = sum(times) or 1
+        return [100 * ns / whole for ns in times]
+
+    @cached_property
+    def _pct_per_ns(self) -> list[float]:
+        return [pct / (sum(parts.values()) or 1) for pct, parts in zip(self._shares, self._explained_ns, strict=True)]
+
+    @cached_property
+    def _left(self) -> list[dict[str, float]]:
+        return [
+            {cause: ns * rate for cause, ns in parts.items()} or {UNKNOWN: pct}
+            for parts, rate, pct in zip(self._explained_ns, self._pct_per_ns, self._shares, strict=True)
+        ]
