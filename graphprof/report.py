@@ -8,10 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import networkx as nx
-
 from graphprof import plotting
-from graphprof.core import storage, tvm
+from graphprof.core import storage
 from graphprof.core.files import FilePath, read_file
 from graphprof.core.focus import focus
 from graphprof.core.merge import merge as merge_recordings
@@ -34,6 +32,7 @@ from graphprof.views.style import Style
 from graphprof.views.tables import available_columns, make_grid
 
 if TYPE_CHECKING:
+    import networkx as nx
     from matplotlib.figure import Figure
 
 _DEFAULT_STYLE = Style()
@@ -77,6 +76,8 @@ class Report:
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
         """The dependency DAG. Nodes carry every metric, and edges `calls` and `total_s`."""
+        import networkx as nx
+
         analysis, recording = self._results.analysis, self._recording
         names = self.nodes
         cycles = [(names[source], names[target]) for source, target in analysis.dag.cycles]
@@ -221,8 +222,7 @@ def load(path: FilePath) -> Report:
     """Read a saved report, or TVM's profiling JSON. No code is run."""
     data = read_file(path, storage.MAX_FILE_BYTES)
     try:
-        document = storage.parse(data)
-        return Report(tvm.from_tvm(document) if tvm.is_tvm(document) else storage.decode(document))
+        return Report(storage.loads(data))
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
 
