@@ -56,7 +56,7 @@ class Metric(NamedTuple):
             is_all = not self.net and self.formula(share) == 100 and share.top == share.analysis.root_paths
             return "" if is_all else self.percent_mark(own, share.analysis.whole)
         if self.unit == "FLOP/s":
-            return mark_of_ratio(own, _mark(share, "time"))
+            return mark_of_ratio(own, share.mark("time"))
         if self.spread_of:
             return own and "estimate"
         return mark_of_ratio("", own) if self.unit == "/s" else own
@@ -69,9 +69,9 @@ class Metric(NamedTuple):
         if not share.analysis.marks or self.group == "description" or self.id in share.fixed:
             return ""
         if self.group in ("time", "ranks"):
-            return _mark(share, "time", self.net) if self.unit in ("s", "%", "/s") else ""
-        own = _mark(share, cast(Figures, self.group), self.net)
-        return mark_of_sum([own, _mark(share, "parameters")]) if self.id == "footprint_bytes" else own
+            return share.mark("time", self.net) if self.unit in ("s", "%", "/s") else ""
+        own = share.mark(cast(Figures, self.group), self.net)
+        return mark_of_sum([own, share.mark("parameters")]) if self.id == "footprint_bytes" else own
 
     def number(self, share: Share) -> float | None:
         value = self.read(share)
@@ -97,15 +97,6 @@ _NEEDS: dict[Group, str] = {
     "memory": "sized",
     "description": "nodes",
 }
-
-
-def _mark(share: Share, figures: Figures, net: bool = False) -> Mark:
-    marks = share.analysis.marks
-    if share.is_whole:
-        return marks.of_whole(figures)
-    if not share.nodes:  # An op's count is exact.
-        return ""
-    return marks.of_own(figures, [*share.nodes, *share.hidden]) if net else marks.of_nodes(figures, share.nodes)
 
 
 def percent(part: float, whole: float) -> float | None:
