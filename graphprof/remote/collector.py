@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -20,6 +21,8 @@ from graphprof.tracing.log import FLUSH_AFTER_RUN
 from graphprof.tracing.paths import PathKey, Route
 from graphprof.tracing.span import FAILED, FLUSH, NEW_TRACK, ROOT, UNTIMED, Span, Track
 from graphprof.tracing.tracer import next_id
+
+_BY_ID = attrgetter("id", "parent", "path", "start")
 
 
 class Source:
@@ -46,6 +49,8 @@ class Collector(Attachment):
 
     def route(self, source: Source, path: int, caller: Route) -> Route:
         """Where one of the source's paths is at home, in a job that `caller` sent."""
+        if known := source.routes.get((caller, path)):
+            return known
         unknown, paths = [], self.tracer.paths
         while path != NO_PARENT and (caller, path) not in source.routes:
             unknown.append(path)
@@ -62,7 +67,7 @@ class Collector(Attachment):
         self._add_tokens(source, job, parent.route)
         by_id: dict[int, Span] = {}
         spans, idle = [], self.tracer.idle
-        for call in sorted(job.calls):  # A parent's id is less than its children's.
+        for call in sorted(job.calls, key=_BY_ID):  # A parent's id is less than its children's.
             own = track if call.flags & ROOT else call.track and _track_of(source, call.track, shift)
             span = Span(
                 self.route(source, call.path, parent.route),

@@ -25,7 +25,7 @@ class Context(NamedTuple):
     is_metered: bool
 
 
-class Call(NamedTuple):
+class Call(Struct, gc=False):
     """A finished span."""
 
     id: int
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     end: int
     flags: int
     step: int
-    track: Track | None  # None if it is its parent's.
+    track: Track | None  # None if it is its parent's, or the root's.
     sent_ns: int | None  # For a request to another process: when it left this one,
     inputs: tuple[int, ...]  # and the ids of the requests whose answers are its arguments.
 
@@ -48,6 +48,11 @@ class Job(Struct):
     tokens: list[tuple[int, Tokens]] = field(default_factory=list)
     context: Context | None = None
     arrived_ns: int | None = None  # None until its root call has been exported.
+
+    def add(self, other: Job) -> None:
+        self.calls += other.calls
+        self.meterings += other.meterings
+        self.tokens += other.tokens
 
     def paths(self) -> set[int]:
         return {*(call.path for call in self.calls), *(path for path, _ in self.meterings)}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from graphprof.attachment import Attachment
 from graphprof.core.recording import Gap, Metering
 from graphprof.options import Options
-from graphprof.patching.process import raise_recursion_limit
+from graphprof.patching.process import lock, raise_recursion_limit
 from graphprof.remote.export import Call, Context, Description, Export, Job
 from graphprof.tracing.devices import DeviceClock
 from graphprof.tracing.log import Log
@@ -70,6 +71,7 @@ class Exporter(Attachment):
         self.tracer.log = self._outbox = _Outbox(self.tracer.log.clock)
         self._committed: list[tuple[MeteredRun, int, Metering]] = []
         self._timer: threading.Timer | None = None
+        self._expiry: tuple[float, Callable[[], None]] | None = None  # When, and what to do then.
         self.model, self._described, self._has_new_weights = model, (0, 0), False
         try:
             self.catalog.nodes[self.catalog.add_root(model, name)].prefix = prefix
@@ -79,17 +81,32 @@ class Exporter(Attachment):
             self.close()
             raise
 
-    def expire(self, seconds: float, action: Callable[[], None] | None) -> None:
-        """Do `action` in so many seconds, instead of any that was set before."""
-        if self._timer:
-            self._timer.cancel()
-        self._timer = action and threading.Timer(seconds, action)
-        if self._timer:
-            self._timer.daemon = True
-            contextvars.Context().run(self._timer.start)
+    def expire(self, seconds: float, action: Callable[[], None]) -> None:
+        """Do `action` in so many seconds, instead of one that was set before for an earlier time."""
+        with lock:
+            self._expiry = time.monotonic() + seconds, action
+            if self._timer is None:  # A running one is kept, since a new thread takes longer than a short task.
+                self._start_timer(seconds)
+
+    def _start_timer(self, seconds: float) -> None:
+        self._timer = threading.Timer(seconds, self._on_timer)
+        self._timer.daemon = True
+        contextvars.Context().run(self._timer.start)
+
+    def _on_timer(self) -> None:
+        with lock:
+            self._timer, expiry = None, self._expiry
+            if expiry and (left := expiry[0] - time.monotonic()) > 0:
+                self._start_timer(left)
+                return
+        if expiry:
+            expiry[1]()
 
     def close(self) -> None:
-        self.expire(0, None)
+        with lock:
+            self._expiry = None
+            if self._timer:
+                self._timer.cancel()
         super().close()
 
     def arrival(self, context: Context | None, block: Span | None = None) -> Span:
@@ -112,26 +129,26 @@ class Exporter(Attachment):
             name, self._outbox.has_overflowed = self.catalog.nodes[0].name, False
             text = f"{name} made more than {MOST_SPANS:,} calls before they were collected: record fewer layers."
             self.gaps.add(Gap("calls_dropped", name, text, ("time",)))
-        calls, unlinked = ((span.route.node, 1) for span, *_ in finished), self.tracer.unlinked
+        calls, unlinked = ((entry[0].route.node, 1) for entry in finished), self.tracer.unlinked
         self.gaps.update(unlinked.gaps(calls, lambda node: self.catalog.nodes[node].name))
         unlinked.reset()
         jobs: dict[int, Job] = {}
         for span, start, end, flags in finished:
             job = jobs.get(span.run.id) or jobs.setdefault(span.run.id, Job())
-            sent_ns = (span.sent_ns or end) if type(span) is Hop else None
+            sent_ns, inputs = (span.sent_ns or end, span.inputs) if type(span) is Hop else (None, ())
             if span.flags & ROOT and job.arrived_ns is None:
                 job.context = span.parent.state if isinstance(span.parent.state, Context) else None
                 job.arrived_ns = span.parent.start or start
             if not span.flags & UNTIMED or sent_ns is not None or (span.flags & ROOT and span.state):
-                track = span.track if span.flags & NEW_TRACK else None
-                row = span.id, span.parent.id, span.route.path, start, end, flags, span.step
-                job.calls.append(Call(*row, track, sent_ns, span.inputs if type(span) is Hop else ()))
-        self._add_meterings(jobs, [span for span, *_ in finished], still_open)
+                track, path = span.track if span.flags & NEW_TRACK and not span.flags & ROOT else None, span.route.path
+                call = Call(span.id, span.parent.id, path, start, end, flags, span.step, track, sent_ns, inputs)
+                job.calls.append(call)
+        self._add_meterings(jobs, (entry[0] for entry in finished), still_open)
         self._add_tokens(jobs)
         open_runs = frozenset(span.run.id for span in still_open if span.flags & ROOT or type(span) is Hop)
         return Export(self.tracer.host(), jobs, open_runs, self._description(any(j.meterings for j in jobs.values())))
 
-    def _add_meterings(self, jobs: dict[int, Job], *spans: Sequence[Span]) -> None:
+    def _add_meterings(self, jobs: dict[int, Job], *spans: Iterable[Span]) -> None:
         """Figures that came after their root's export go to run 0, which has no root."""
         if count := len(self._committed):
             runs = {getattr(span.state, "run", None): span.run.id for some in spans for span in some}
@@ -142,7 +159,7 @@ class Exporter(Attachment):
     def _add_tokens(self, jobs: dict[int, Job]) -> None:
         """They are counted by path, so each path's go with the last job that took it."""
         paths = self.tracer.paths
-        last = {path: job for job in jobs.values() if paths.tokens for path in job.paths()}
+        last = {path: job for job in jobs.values() for path in job.paths()} if paths.tokens else {}
         with paths.lock:
             for path in last.keys() & paths.tokens.keys():
                 last[path].tokens.append((path, paths.tokens.pop(path)))

@@ -28,7 +28,7 @@ from graphprof.remote.names import TaskNames
 from graphprof.remote.tasks import Parcel, Task, Traced
 from graphprof.tracing.batches import Worker, running
 from graphprof.tracing.objects import Function
-from graphprof.tracing.span import ROOT, Span, Track
+from graphprof.tracing.span import Span, Track
 from graphprof.tracing.tracer import next_id
 
 _MOST_SOURCES = 1_000
@@ -65,24 +65,18 @@ class PoolCollector(Collector):
 
     def deliver(self, caller: _Caller, task: Task, parcel: Parcel) -> None:
         now_ns, (_, parent, queue) = self.tracer.host(), caller
-        source, export = self._source(task, parcel), parcel.export
+        source = self._source(task, parcel)
         explain_children()
-        # What a worker's own threads call outside any task is no work for this caller.
-        roots = {run: [call for call in job.calls if call.flags & ROOT] for run, job in export.jobs.items()}
-        jobs = [job for run, job in export.jobs.items() if not any(source.paths[c.path].node for c in roots[run])]
         if parent.run.listener:
-            for job in jobs:
-                self.count(source, job, parent.route, list(parent.lineage())[-1])
+            self.count(source, parcel.job, parent.route, list(parent.lineage())[-1])
             return
         # The answer has just come, so the task has just ended. It cannot have begun before it was queued.
-        shift = max(now_ns - export.now_ns, queue.queued_ns - parcel.began_ns)
+        shift = max(now_ns - parcel.ended_ns, queue.queued_ns - parcel.began_ns)
         track = Track(source.name, -1, next_id(), queue.pool, queue.workers, queue.queued_ns)
-        spans = [span for job in jobs for _, span in self.spans_of(source, job, parent, shift, track)]
+        spans = [span for _, span in self.spans_of(source, parcel.job, parent, shift, track)]
         if tops := [span for span in spans if span.parent is parent]:
-            work_ns = sum(span.end - span.start for span in tops)
-            self._overhead_ns[tops[0].route.path] += (export.now_ns - parcel.began_ns - work_ns) // max(
-                queue.workers, 1
-            )
+            recording_ns = parcel.ended_ns - parcel.began_ns - sum([span.end - span.start for span in tops])
+            self._overhead_ns[tops[0].route.path] += recording_ns // max(queue.workers, 1)
         self.log(spans)
 
     def _source(self, task: Task, parcel: Parcel) -> Source:

@@ -60,9 +60,7 @@ class Stitcher:
         replica.open_runs, replica.shift = export.open_runs, self._collector.tracer.host() - export.now_ns
         for run, part in export.jobs.items():
             held = self._held.setdefault((replica.process, run), _Held(replica, run))
-            held.job.calls += part.calls
-            held.job.meterings += part.meterings
-            held.job.tokens += part.tokens
+            held.job.add(part)
             held.hops += [call for call in part.calls if call.sent_ns is not None]
             if held.job.arrived_ns is None:
                 held.job.arrived_ns, held.job.context = part.arrived_ns, part.context

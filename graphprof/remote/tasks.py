@@ -22,9 +22,10 @@ from typing import Any, NamedTuple
 from graphprof.discovery.functions import FUNCTION_CALL, holder_of, name_of
 from graphprof.options import Options
 from graphprof.patching.process import lock, patch_everywhere
-from graphprof.remote.export import Export
+from graphprof.remote.export import Job
 from graphprof.remote.exporter import Exporter
 from graphprof.tracing.objects import Function
+from graphprof.tracing.span import ROOT
 
 IDLE_S = 10
 _MAPS = (multiprocessing.pool.mapstar, multiprocessing.pool.starmapstar)  # type: ignore[attr-defined]
@@ -66,10 +67,11 @@ class Task(NamedTuple):
 
 class Parcel(NamedTuple):
     pid: int
-    export: Export
+    job: Job  # All the calls of the task: one for each item, if it is a chunk of a map.
     description: bytes  # Pickled once, since most tasks have the same.
     is_lasting: bool  # The same description then stands for the same models.
-    began_ns: int  # When the worker took the task.
+    began_ns: int  # When the worker took the task,
+    ended_ns: int  # and when it had packed this.
 
 
 def _function_in(holder: object) -> Any:
@@ -90,6 +92,7 @@ class _Attached(Exporter):
         function = _function_in(holder)
         super().__init__(holder, name_of(function), options)
         self._key, self._thread, self._pickled = key, threading.get_ident(), b""
+        self._others: set[int] = set()  # The paths of all but the task's function.
         self.is_expected = False  # The task that is being unpickled is a traced one.
         # Models that come with a task are new objects each time.
         own = {FUNCTION_CALL, *function.__code__.co_varnames} if key else None
@@ -148,15 +151,20 @@ class _Attached(Exporter):
             stack.callback(self.close)
             export = self.export()
             if export.description:
-                self._pickled, export.description = pickle.dumps(export.description), None
+                self._pickled = pickle.dumps(export.description)
+                self._others = {at for at, path in enumerate(export.description.paths) if path.node}
             if self.is_lasting:
                 for name in vars(self.model).keys() - self._globals:
                     delattr(self.model, name)
                 self.expire(IDLE_S, self._close_if_waiting)
                 _Attached.waiting = self
                 stack.pop_all()
-        export.now_ns = self.tracer.host()
-        return Parcel(os.getpid(), export, self._pickled, self.is_lasting, began_ns)
+        # What a worker's own threads call outside any task is no work for the caller.
+        whole = Job()
+        for job in export.jobs.values():
+            if not any(call.flags & ROOT and call.path in self._others for call in job.calls):
+                whole.add(job)
+        return Parcel(os.getpid(), whole, self._pickled, self.is_lasting, began_ns, self.tracer.host())
 
 
 class Traced:
