@@ -9,8 +9,8 @@ from functools import cached_property
 from graphprof.core.audit import Audit
 from graphprof.core.durations import Durations, pool
 from graphprof.core.items import Items
-from graphprof.core.marks import Marks
-from graphprof.core.recording import Metering, OpCount, Recording, Timing
+from graphprof.core.marks import Mark, Marks
+from graphprof.core.recording import Figures, Metering, OpCount, Recording, Timing
 from graphprof.core.sums import Cost, Sums
 from graphprof.core.weights import Size, total_sizes
 
@@ -89,6 +89,7 @@ class Share:
         self.net = net
         self.mixed = mixed
         self.sizes: dict[Size, int] = {}
+        self._marks: dict[tuple[Figures, bool], Mark] = {}
         calls = metered_calls = total_ns = macs = flops = 0
         for path in paths:
             calls += analysis.calls[path]
@@ -134,6 +135,19 @@ class Share:
             timings = self.analysis.timings
             self._durations = pool([timings[path].durations for path in self.paths])
         return self._durations
+
+    def mark(self, figures: Figures, net: bool = False) -> Mark:
+        """How these figures, with what is below or `net` of it, stand to the truth. An op's count is exact."""
+        if (mark := self._marks.get((figures, net))) is None:
+            marks = self.analysis.marks
+            if self.is_whole:
+                mark = marks.of_whole(figures)
+            elif net and self.nodes:
+                mark = marks.of_own(figures, [*self.nodes, *self.hidden])
+            else:
+                mark = marks.of_nodes(figures, self.nodes)
+            self._marks[figures, net] = mark
+        return mark
 
     def size(self, size: Size) -> int:
         """Of the distinct weights below the nodes."""

@@ -152,7 +152,8 @@ def row_of(chosen: Chosen, cells: Cells) -> Row:
         values.append(value := cells._read(heading.id) if function is None else evaluate(function, cells))
         if cells._mark and value is not None and not isinstance(value, str | bool):
             mark = cells._mark(heading.id) if function is None else "estimate" if cells._saw_mark else ""
-            marks.update({index: mark} if mark else {})
+            if mark:
+                marks[index] = mark
     return Row(cells.name, cells.name, values, marks=marks)
 
 

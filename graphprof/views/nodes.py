@@ -105,32 +105,31 @@ def _assign(analysis: Analysis, shown: list[Entry]) -> tuple[list[Entry], dict[E
     if not shown:
         return [], {}
     by_path = {path: entry for entry in shown if entry.kind != "op" for path in entry.paths}
-    costs: dict[Entry, list[Cost]] = {entry: [] for entry in shown}
     paths_of: dict[Entry, list[int]] = {entry: [] for entry in shown}
-    nodes_of: dict[Entry, list[int]] = {entry: [] for entry in shown}
     owners: list[Entry] = []
-    for index, parent in enumerate(analysis.parent_of):
-        owners.append(by_path.get(index) or (shown[0] if parent == NO_PARENT else owners[parent]))
-        paths_of[owners[index]].append(index)
-        nodes_of[owners[index]].append(analysis.node_of[index])
+    for path, parent in enumerate(analysis.parent_of):
+        owners.append(owner := by_path.get(path) or (shown[0] if parent == NO_PARENT else owners[parent]))
+        paths_of[owner].append(path)
+    ops: dict[Entry, list[Cost]] = {}  # An op's row takes its cost out of its caller's.
     for entry in shown:
         if entry.op is not None:
-            cost = analysis.op_cost(entry.op, entry.paths[0])
-            costs[entry].append(cost)
-            costs[owners[entry.paths[0]]].append(Cost(macs=-cost.macs, flops=-cost.flops))
-    params = dict.fromkeys(shown, 0)
+            ops[entry] = [cost := analysis.op_cost(entry.op, entry.paths[0])]
+            ops.setdefault(owners[entry.paths[0]], []).append(Cost(macs=-cost.macs, flops=-cost.flops))
+    params, idle = dict.fromkeys(shown, 0), dict[Entry, list[int]]()
     if analysis.weighed:
         by_node = {node: entry for entry in reversed(shown) for node in entry.nodes}
         for node in analysis.dag.top_down:
-            if node not in by_node:
+            if (holder := by_node.get(node)) is None:
                 paths, parents = analysis.paths_of[node], analysis.dag.parents[node]
-                by_node[node] = owners[paths[0]] if paths else by_node[parents[0]] if parents else shown[0]
-                nodes_of[by_node[node]].append(node)
-            params[by_node[node]] += analysis.owned_params[node]
+                holder = by_node[node] = owners[paths[0]] if paths else by_node[parents[0]] if parents else shown[0]
+                if not paths:
+                    idle.setdefault(holder, []).append(node)
+            params[holder] += analysis.owned_params[node]
     shares = {}
-    for entry, parts in costs.items():
-        shares[entry] = _share(analysis, entry, add_costs([analysis.own_cost(paths_of[entry], params[entry]), *parts]))
-        shares[entry].hidden = nodes_of[entry]
+    for entry, paths in paths_of.items():
+        net = analysis.own_cost(paths, params[entry])
+        shares[entry] = share = _share(analysis, entry, add_costs([net, *ops[entry]]) if entry in ops else net)
+        share.hidden = (*map(analysis.node_of.__getitem__, paths), *idle.get(entry, ()))
     return owners, shares
 
 
