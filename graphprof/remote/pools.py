@@ -28,7 +28,7 @@ from graphprof.remote.names import TaskNames
 from graphprof.remote.tasks import Parcel, Task, Traced
 from graphprof.tracing.batches import Worker, running
 from graphprof.tracing.objects import Function
-from graphprof.tracing.span import Span, Track
+from graphprof.tracing.span import Explaining, Span, Track
 from graphprof.tracing.tracer import next_id
 
 _MOST_SOURCES = 1_000
@@ -52,10 +52,12 @@ class PoolCollector(Collector):
         self._undo.callback(_collectors.remove, self)
 
     def sender(self) -> Span | None:
-        """None outside any call, and while `profile` times the model without wrappers."""
+        """None outside any call, in an explained one, and while `profile` times the model without wrappers."""
         span = self.tracer.current.get()
         if isinstance(span, Worker):
             span = next(iter(batch.waiters()), span.outer) if (batch := span.current_batch()) else span.outer
+        if isinstance(span.run.listener, Explaining):
+            return None
         return None if any(root in self._unpatched for root in self.catalog.roots) else running(span)
 
     def caller(self, pool: object, workers: int) -> _Caller | None:
