@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from graphprof.core.record import Record, add_up
 from graphprof.core.recording import OpCount, OpTime, Path, Roof
@@ -41,6 +41,10 @@ class Split(Record, frozen=True):
     @property
     def ns(self) -> float:
         return self.compute + self.memory + self.overhead + self.python + self.waiting + self.unexplained
+
+    def scaled_to(self, ns: float) -> Split:
+        """In the same proportions. A time too short to measure is Python's."""
+        return Split(*(part * ns / self.ns for part in astuple(self))) if self.ns > 0 else Split(python=ns)
 
     @property
     def bound(self) -> Cause | None:
@@ -97,11 +101,12 @@ def _agreed(roofs: Sequence[Roof]) -> Roof | None:
 def split_path(path: Path, roofs: Roofs) -> Split:
     """How the net time of all the path's explained calls divides."""
     explanation, ops = path.explanation, split_ops(path, roofs)
-    unnamed = max(explanation.op_ns - sum(op.ns for op in explanation.ops), 0)
-    rest = Split(python=explanation.python_ns, waiting=explanation.wait_ns, unexplained=unnamed)
-    if not ops and any(op.macs for op in _counted(path)):  # Its ops ran unseen, as those of ONNX Runtime do.
-        rest = Split(waiting=rest.waiting, unexplained=rest.python + unnamed)
-    return add_up([rest, *(op.split for op in ops)])
+    if ops:  # Their own times may add up to more than `op_ns`, as on several threads.
+        in_ops = add_up([op.split for op in ops]).scaled_to(explanation.op_ns)
+        return replace(in_ops, python=in_ops.python + explanation.python_ns, waiting=explanation.wait_ns)
+    if any(op.macs for op in _counted(path)):  # They ran unseen, as those of ONNX Runtime do.
+        return Split(waiting=explanation.wait_ns, unexplained=explanation.python_ns + explanation.op_ns)
+    return Split(python=explanation.python_ns, waiting=explanation.wait_ns, unexplained=explanation.op_ns)
 
 
 def split_ops(path: Path, roofs: Roofs) -> list[OpSplit]:
@@ -119,8 +124,8 @@ def _counted(path: Path) -> list[OpCount]:
 
 def _split_op(timed: OpTime, counts: Sequence[OpCount], scale: float, roofs: Roofs) -> OpSplit:
     needs = [_need(op, roofs) for op in counts if scale]
-    if known := [need for need in needs if need] if None not in needs else []:
-        need = add_up(known)
+    if needs and None not in needs:
+        need = add_up([need for need in needs if need])
         at_roof = min(need.at_roof * scale, timed.ns)  # Operands that are in a cache can beat the memory roof.
     else:  # Such as a view.
         need, at_roof, scale = Split(overhead=CALL_NS * timed.calls / (scale or 1)), 0, scale or 1
@@ -139,7 +144,7 @@ def _split_op(timed: OpTime, counts: Sequence[OpCount], scale: float, roofs: Roo
 
 
 def _need(op: OpCount, roofs: Roofs) -> Split | None:
-    """The least time for the calls, under their cause. A processor does a multiply-add in the time of one FLOP pair."""
+    """The least time for the calls, under their cause."""
     if (roof := roofs.of(op.device, dtype_of(op))) is None or op.moved_bytes is None or not op.known:
         return None
     compute = 1e9 * (op.macs + op.other_flops / 2) / roof.macs_per_s

@@ -122,8 +122,8 @@ def _pointwise(args: tuple[object, ...], kwargs: dict[str, object], out: Any) ->
 
 def _bind(formula: Formula, schema: torch.FunctionSchema | None) -> Rule:
     declared = schema.arguments if schema else []
-    names = [arg.name for arg in declared]
-    keys = cache(lambda count: [*range(count), *names[:count]])  # Each argument is found by position and by name.
+    labels = [arg.name for arg in declared]
+    keys = cache(lambda count: [*range(count), *labels[:count]])  # Each argument is found by position and by name.
     defaults: Args = {arg.name: arg.default_value for arg in declared if arg.has_default_value()}
 
     def rule(args: tuple[object, ...], kwargs: dict[str, object], out: Any) -> Cost | None:
