@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from graphprof.core.recording import Recording
 from graphprof.discovery.adapters import names_of
 from graphprof.discovery.functions import FUNCTION_CALL
 from graphprof.discovery.nodes import Found
-from graphprof.oneshot.guess import guess_shape, make_up
+from graphprof.oneshot.guess import guess_shape, make_up, wanted_inputs
 from graphprof.oneshot.inputs import Arguments, arguments_of, items_of
 from graphprof.oneshot.latency import Schedule
 from graphprof.oneshot.runs import record_runs
+from graphprof.oneshot.shapes import ShapesAlone
 from graphprof.oneshot.state import Keeper
+from graphprof.oneshot.stated import Wanted
 from graphprof.oneshot.subject import modules_in, needs_arguments, subject_of
 from graphprof.oneshot.work import models_of
 from graphprof.options import checked_options
@@ -42,6 +45,7 @@ def summary(
     input_shape: object = None,
     dtype: object = None,
     mode: str = "eval",
+    shapes_only: bool | None = None,
     **options: Any,
 ) -> Report:
     """Count parameters, FLOPs and memory by running the model, and leave the model and the inputs as they were.
@@ -51,9 +55,11 @@ def summary(
     method: the method to call, such as "generate".
     input_shape, dtype: make up the input instead. With no input at all, a common model's is guessed.
     mode: "eval" without grad, "train" with grad, or "as-is".
+    shapes_only: skip the arithmetic whose result nothing reads, which gives the same report sooner. By default that is
+        done for a large torch model with a made-up input.
     options: those of `Profiler`.
     """
-    return measure(model, [args], kwargs, method, input_shape, dtype, mode, options, None)
+    return measure(model, [args], kwargs, method, input_shape, dtype, mode, options, None, shapes_only)
 
 
 def profile(
@@ -104,15 +110,19 @@ def scheduled(
 
 
 @contextmanager
-def _explaining(made_up: str) -> Iterator[None]:
+def _made_up(
+    root: object, nodes: list[Found], wanted: list[Wanted], kwargs: dict[str, object]
+) -> Iterator[list[Arguments]]:
+    args, named = make_up(root, _modules(nodes), wanted)
+    made_up, items = describe_arguments(args, named), [(args, {**kwargs, **named})]
     try:
-        yield
+        yield items
     except Exception as error:
-        if not made_up:
-            raise
         cause = f"{type(error).__name__}: {error}"
         remedy = "Pass a real input, or the right input_shape= and dtype=."
         raise ValueError(f"the model failed on the made-up input {made_up} ({cause}). {remedy}") from error
+    finally:
+        items.clear()  # A traceback holds the list.
 
 
 def measure(
@@ -125,6 +135,7 @@ def measure(
     mode: str,
     options: dict[str, Any],
     schedule: Schedule | None,
+    shapes_only: bool | None = False,
 ) -> Report:
     check_choice("mode", mode, _TRAINING)
     for option in options:
@@ -150,6 +161,7 @@ def measure(
 
     checked = checked_options(**settings)
     grad = torch.is_grad_enabled() if mode == "as-is" else mode == "train"
+    shapes = ShapesAlone(shapes_only, bool(checked.scan_budget))
     replayed: dict[int, list[object]] = {}
     # Of what a function names, only models and optimizers are put back. Its other variables are the program's.
     ignored, named = ([root], vars(root).values()) if entry == FUNCTION_CALL else ([], ())
@@ -162,30 +174,35 @@ def measure(
             attachment.tracer.one_run_at_a_time = True
             nodes = attachment.catalog.nodes
             keeper.add(models_of(nodes) + optimizers)
-            made_up, given = "", items
-            if (made := _made_up(root, entry, nodes, arguments, input_shape, dtype)) is not None:
-                made_up, given = describe_arguments(*made), [(made[0], {**arguments[1], **made[1]})]
-            with torch.set_grad_enabled(grad), _explaining(made_up):
+            wanted = _wanted(root, entry, nodes, arguments, input_shape, dtype)
+            with (
+                shapes.if_chosen(nodes, wanted),
+                _made_up(root, nodes, wanted, arguments[1]) if wanted else nullcontext(items) as given,
+                torch.set_grad_enabled(grad),
+            ):
                 recording = record_runs(attachment, keeper, subject, given, replayed, schedule)
-        return replace(recording, made_up_input=bool(made_up))
+        asked = [("mode", mode)] if mode == "train" else []  # No finding then complains of it.
+        return replace(recording, made_up_input=bool(wanted), configuration=(*recording.configuration, *asked))
 
     try:
-        return Report(record(grad))
+        return Report(shapes.run(partial(record, grad)))
     except (RuntimeError, ValueError) as error:
         if grad or not _NEEDS_GRAD.search(str(error)):
             raise
         if mode == "as-is":
             raise RuntimeError(f'the model needs grad, which is off, and mode="as-is" keeps it so ({error})') from error
-    return Report(record(True))  # It differentiates as it predicts, as a model of forces does.
+    return Report(shapes.run(partial(record, True)))  # It differentiates as it predicts, as a model of forces does.
 
 
-def _made_up(
+def _wanted(
     root: object, method: str, nodes: list[Found], arguments: Arguments, input_shape: object, dtype: object
-) -> Arguments | None:
+) -> list[Wanted]:
     if input_shape is None and not any(arguments) and needs_arguments(root, method):
         input_shape = guess_shape(root, method)
         if input_shape is None:
             raise ValueError(f"cannot guess an input for {nodes[0].name}: pass one, or input_shape= and dtype=")
-    if input_shape is None:
-        return None
-    return make_up(root, [module for node in nodes for _, module in node.modules()], input_shape, dtype)
+    return [] if input_shape is None else wanted_inputs(root, _modules(nodes), input_shape, dtype)
+
+
+def _modules(nodes: list[Found]) -> list[torch.nn.Module]:
+    return [module for node in nodes for _, module in node.modules()]

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
 from torch import nn
 
 from graphprof.oneshot.inputs import Arguments
-from graphprof.oneshot.stated import AS_FORWARD, TOKENS, Shape, Stated, named_shapes, parameters_of, timm_image, tokens
+from graphprof.oneshot.stated import (
+    AS_FORWARD,
+    TOKENS,
+    Shape,
+    Stated,
+    Wanted,
+    named_shapes,
+    parameters_of,
+    session_inputs,
+    timm_image,
+    tokens,
+)
 
 _INTEGERS = ("_ids", "_mask", "bbox", "spatial_shapes")
 _CONVOLUTION_SIZES = {nn.Conv1d: (1024,), nn.Conv2d: (224, 224), nn.Conv3d: (16, 112, 112)}
@@ -54,8 +65,8 @@ def _integers(
     return ids
 
 
-def make_up(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype: Any) -> Arguments:
-    """Random tensors for one shape, a list of shapes, or a dict of keyword names to shapes."""
+def wanted_inputs(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype: Any) -> list[Wanted]:
+    """For one shape, a list of shapes, or a dict of keyword names to shapes."""
     named = isinstance(input_shape, Mapping)
     shapes = list(input_shape.values()) if named else [input_shape] if _is_shape(input_shape) else input_shape
     if not isinstance(shapes, tuple | list) or not all(map(_is_shape, shapes)):
@@ -65,32 +76,46 @@ def make_up(model: object, modules: Sequence[nn.Module], input_shape: Any, dtype
         raise ValueError(f"there are {len(dtypes)} dtypes for {len(shapes)} input shapes")
 
     layers = _layers(model, modules)
-    first = _first_layer(layers)
+    takes_tokens = isinstance(_first_layer(layers), nn.Embedding | nn.EmbeddingBag)
     floats = (p.dtype for m in layers for p in m._parameters.values() if p is not None and p.is_floating_point())
-    real = next(floats, torch.get_default_dtype())
-    tensors, noise = [], torch.Generator()  # Not the program's stream.
-    for name, shape, kind in zip(input_shape if named else [""] * len(shapes), shapes, dtypes, strict=True):
-        tokens = name.endswith(_INTEGERS) if named else isinstance(first, nn.Embedding | nn.EmbeddingBag)
-        chosen = (torch.int64 if tokens else real) if kind is None else getattr(torch, str(kind), kind)
+    real, stated = next(floats, torch.get_default_dtype()), session_inputs(model)
+    wanted = []
+    for at, (shape, kind) in enumerate(zip(shapes, dtypes, strict=True)):
+        name = list(input_shape)[at] if named else ""
+        if kind is None and (own := stated.get(name or next(islice(stated, at, None), ""))):
+            kind = own.dtype
+        is_tokens = name.endswith(_INTEGERS) if named else takes_tokens
+        chosen = (torch.int64 if is_tokens else real) if kind is None else getattr(torch, str(kind), kind)
         if not isinstance(chosen, torch.dtype):
             raise ValueError(f"dtype must be a torch dtype or its name, such as 'float16', not {kind!r}")
-        if name.endswith("_mask") or chosen is torch.bool:
-            tensors.append(torch.ones(shape, dtype=chosen))
+        wanted.append(Wanted(name, tuple(shape), chosen))
+    return wanted
+
+
+def make_up(model: object, modules: Sequence[nn.Module], inputs: Sequence[Wanted]) -> Arguments:
+    """Random tensors. They are the same each time, and the program's random stream is not used."""
+    patches = next((shape[1] for name, shape, _ in inputs if name == "pixel_values" and len(shape) == 3), 0)
+    tensors = []
+    for seed, (name, shape, dtype) in enumerate(inputs):
+        noise = torch.Generator().manual_seed(seed)  # On shapes alone, they may be drawn in another order.
+        if name.endswith("_mask") or dtype is torch.bool:
+            tensors.append(torch.ones(shape, dtype=dtype))
         elif name == "bbox":
-            tensors.append(torch.zeros(shape, dtype=chosen))
-        elif name == "spatial_shapes" and len(input_shape.get("pixel_values", ())) == 3:  # A square of the patches.
-            tensors.append(torch.full(shape, math.isqrt(input_shape["pixel_values"][1]), dtype=chosen))
-        elif chosen.is_floating_point or chosen.is_complex:
-            tensors.append(torch.randn(shape, generator=noise, device="cpu").to(chosen))
+            tensors.append(torch.zeros(shape, dtype=dtype))
+        elif name == "spatial_shapes" and patches:  # A square of them.
+            tensors.append(torch.full(shape, math.isqrt(patches), dtype=dtype))
+        elif dtype.is_floating_point or dtype.is_complex:
+            tensors.append(torch.randn(shape, generator=noise, device="cpu").to(dtype))
         else:
-            tensors.append(_integers(name, shape, chosen, model, first, noise))
-    return ((), dict(zip(input_shape, tensors, strict=True))) if named else (tuple(tensors), {})
+            tensors.append(_integers(name, shape, dtype, model, _first_layer(_layers(model, modules)), noise))
+    named = {wanted.name: tensor for wanted, tensor in zip(inputs, tensors, strict=True) if wanted.name}
+    return ((), named) if named else (tuple(tensors), {})
 
 
 def guess_shape(model: object, method: str) -> Any:
     """The input shape that a model states or that its first layer suggests, or None."""
     if not isinstance(model, nn.Module):
-        return None
+        return {name: wanted.shape for name, wanted in session_inputs(model).items()} or None
     if (shapes := named_shapes(model, method)) or method not in AS_FORWARD:
         return shapes
     first: Any = _first_layer(_layers(model, ()))

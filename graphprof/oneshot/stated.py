@@ -6,8 +6,9 @@ The names are those of transformers, which many other models use too.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from graphprof.discovery.functions import signature_of
@@ -22,6 +23,28 @@ _CONTENT = ("input_ids", "pixel_values", "pixel_values_videos", "input_values", 
 # Those that a model cannot do without, though its signature gives them a default.
 _COMPANIONS = ("bbox", "spatial_shapes", "decoder_input_values")
 _PLACEHOLDERS = [f"{kind}_token_{what}" for kind in ("image", "video", "audio") for what in ("id", "index")]
+
+
+class Wanted(NamedTuple):
+    """An input to make up. A positional one has no name."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+
+
+def session_inputs(model: Any) -> dict[str, Wanted]:
+    """Those of an ONNX Runtime session, if all are tensors. Its free dimensions get the sizes of other guesses."""
+    is_session = any(cls.__name__ == "InferenceSession" for cls in type(model).__mro__)
+    inputs = {}
+    for node in model.get_inputs() if is_session else ():
+        dtype = getattr(torch, node.type.removeprefix("tensor(").removesuffix(")"), None)
+        if not isinstance(dtype, torch.dtype):
+            return {}
+        usual = (1, 3, _SIDE, _SIDE) if len(node.shape) == 4 else (1, *[TOKENS] * len(node.shape))
+        shape = tuple(size if _is_size(size) else usual[at] for at, size in enumerate(node.shape))
+        inputs[node.name] = Wanted(node.name, shape, dtype)
+    return inputs
 
 
 def _fields(config: object) -> Mapping[str, Any]:
