@@ -108,7 +108,7 @@ def make_up(model: object, modules: Sequence[nn.Module], inputs: Sequence[Wanted
             tensors.append(torch.randn(shape, generator=noise, device="cpu").to(dtype))
         else:
             tensors.append(_integers(name, shape, dtype, model, _first_layer(_layers(model, modules)), noise))
-    named = {wanted.name: tensor for wanted, tensor in zip(inputs, tensors, strict=True) if wanted.name}
+    named: dict[str, object] = {one.name: tensor for one, tensor in zip(inputs, tensors, strict=True) if one.name}
     return ((), named) if named else (tuple(tensors), {})
 
 

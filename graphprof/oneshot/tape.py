@@ -124,8 +124,8 @@ class Tape:
 
     def may_empty(self, tensor: Tensor) -> bool:
         """Not if it was there before the run, nor if NumPy shares its memory, which then cannot be resized."""
-        storage = tensor.untyped_storage() if _C._has_storage(tensor) else None
-        return storage in self.placeholders or (storage in self.made and storage.resizable())
+        is_made = _C._has_storage(tensor) and tensor.untyped_storage() in self.made
+        return is_made and (self.lacks_values(tensor) or tensor.untyped_storage().resizable())
 
     def _empty(self, storage: UntypedStorage) -> None:
         _C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_VALUES)
