@@ -135,13 +135,13 @@ def memoized(clock, size):
     return lambda text: cache(text)
 
 
-HIDDEN = [with_a_connection, with_a_class_attribute, *(functools.partial(memoized, size=size) for size in (8, None))]
+HIDDEN = [with_a_connection, *(functools.partial(memoized, size=size) for size in (8, None))]
 
 
 @pytest.mark.parametrize("make", HIDDEN)
 def test_a_cache_that_cannot_be_emptied_is_named_though_no_op_shows_its_work(clock, make):
     _, (text,) = measured(make(clock), clock, TEXT)
-    assert "under its input in cache" in text
+    assert "cache, which graphprof cannot empty" in text
     assert measured(make(clock), clock, inputs=["a", "b", "c", "d", "e"]) == (2, [])
 
 

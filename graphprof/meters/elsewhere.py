@@ -40,12 +40,13 @@ def _work_of_children() -> object:
     """A value that changes whenever a worker process runs, or any child process ends."""
     processes = sys.modules.get("multiprocessing.process")
     # `active_children` would reap those that have ended, which is for their owner to do.
-    living = {child.pid: _time_of(child.pid) for child in list(getattr(processes, "_children", ()))}
+    living = {child.pid: time_run(child.pid) for child in list(getattr(processes, "_children", ()))}
     return living, resource.getrusage(resource.RUSAGE_CHILDREN)[:2] if resource else None
 
 
-def _time_of(pid: int) -> object:
+def time_run(task: object) -> object:
+    """A value that changes whenever a process or thread runs, given its folder in `/proc`. None once it has ended."""
     try:
-        return Path(f"/proc/{pid}/schedstat").read_bytes()
-    except OSError:  # It has ended, or this system does not tell. Then it counts as busy.
+        return Path(f"/proc/{task}/schedstat").read_bytes()
+    except OSError:  # On a system that does not tell, it counts as busy.
         return None if sys.platform == "linux" else object()

@@ -5,41 +5,38 @@ The keys tell them apart. An answer is kept under its input or a hash of it, and
 
 from __future__ import annotations
 
-import functools
-import gc
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
-from graphprof.discovery.adapters import package_of
-from graphprof.discovery.captured import captured
 from graphprof.discovery.kinds import Kinds
 from graphprof.oneshot.inputs import Arguments
-from graphprof.oneshot.saved import Saved, SavedAttributes, SavedItems, restore_all
+from graphprof.oneshot.saved import Saved, SavedAttributes, SavedItems, SavedStore, restore_all
 from graphprof.oneshot.snapshot import Change
-from graphprof.tracing.objects import SCALARS, state_of
+from graphprof.oneshot.variables import named_containers
+from graphprof.tracing.objects import state_of
 
 _WORD, _NAME, _DIGEST = re.compile(r"\w+"), re.compile(r"[\w./-]+"), re.compile("[0-9a-f]{32}")
 _SETTINGS = (torch.Size, torch.dtype, torch.device, type, bool, type(None))
-# Their dicts of words are vocabularies.
-_LIBRARIES = ("torch", "transformers", "sentence_transformers", "sklearn")
-_MEMOIZED: type = type(functools.cache(abs))
-_MOST_PARTS, _MOST_SEARCHED = 200, 2_000
+_MOST_PARTS = 200
+_MOST_TURNS = 16  # One call adds no more entries than that to a conversation.
+_LEAST_HASH = 1 << 24
 _MOST_KEYS, _NEWEST = 100, 4  # That many keys tell what a dict is for.
 
 
-def _leaves(value: object) -> list[object]:
+def _leaves(value: object, *, in_objects: bool = False) -> list[object]:
     leaves, reached = [], [value]
     for thing in islice(reached, _MOST_PARTS):
         if type(thing) in (tuple, list, frozenset, dict):
             items: Any = thing
             reached += islice(items.values() if type(thing) is dict else items, _MOST_PARTS)
+        elif in_objects and not callable(thing) and type(state := state_of(thing)) is dict and state:
+            reached.append(state)
         else:
             leaves.append(thing)
     return leaves
@@ -60,6 +57,7 @@ class CacheKeys:
     def __init__(self, arguments: Arguments) -> None:
         leaves = _leaves(arguments)
         self._strings = [leaf for leaf in leaves if type(leaf) is str]
+        self._numbers: list[object] = leaves if all(type(leaf) in (int, float) for leaf in leaves) else []
         self._texts = list(filter(None, map(_words, self._strings)))
         self._words = _words(" ".join(str(leaf) for leaf in leaves if type(leaf) in (str, int, float)))
         self._most_answers = 8 * (len(leaves) + len(self._words))  # More entries than that are a table, as of labels.
@@ -76,6 +74,12 @@ class CacheKeys:
             for leaf in _leaves(key)
         )
 
+    def _stands_for_input(self, key: Any) -> bool:
+        """For a dict that may have nothing to do with the model. Numbers count if they are the input or a hash."""
+        numbers = [leaf for leaf in _leaves(key) if type(leaf) in (int, float)]
+        is_hash = any(type(number) is int and abs(number) >= _LEAST_HASH for number in numbers)
+        return is_hash or bool(numbers and numbers == self._numbers) or self.is_input(key)
+
     def may_be_input(self, key: object) -> bool:
         return self.is_input(key) or not all(map(self._is_setting, _leaves(key)))
 
@@ -85,11 +89,12 @@ class CacheKeys:
         return issubclass(type(leaf), _SETTINGS)
 
     def take_out_answers(self, changes: Sequence[Change], is_model: Callable[[object], bool]) -> list[Saved]:
-        """Undo the changes that keep an answer to the input, and give them."""
-        caches = [change for change in changes if self._is_cache(change, is_model)]
+        """Undo the changes that keep the input or an answer to it, and give them."""
+        caches = [change for change in changes if self.is_cache(change, is_model)]
         owners = {id(owner) for owner, _ in caches}
         undone = [saved for _, saved in caches]
         undone += [saved for owner, saved in changes if id(owner) in owners and self._lists_keys(saved)]
+        undone += [saved for _, saved in changes if self._is_history(saved)]
         restore_all(undone)
         for _, saved in changes:
             if isinstance(saved, SavedAttributes) and (names := self._last_inputs(saved)):
@@ -97,13 +102,13 @@ class CacheKeys:
                 undone.append(saved)
         return undone
 
-    def _is_cache(self, change: Change, is_model: Callable[[object], bool]) -> bool:
+    def is_cache(self, change: Change, is_model: Callable[[object], bool]) -> bool:
         """A dict that has gained results. Models, weights, compiled functions and CUDA graphs are none."""
         owner, saved = change
         gained = saved.gained_items() if isinstance(saved, SavedItems) and isinstance(saved.thing, dict) else []
         # A module's ops show its work, and it often keeps a table for each length.
         is_doubtful = isinstance(owner, nn.Module) or len(gained) > self._most_answers
-        fits = self.is_input if is_doubtful else self.may_be_input
+        fits = self.is_input if is_doubtful else self._stands_for_input if owner is None else self.may_be_input
         sample = [fits(key) for key, _ in gained[:_MOST_KEYS]]
         return 2 * sum(sample) >= len(sample) > 0 and not any(
             callable(value) or is_model(value) or issubclass(type(value), nn.Parameter | torch.cuda.CUDAGraph)
@@ -115,6 +120,13 @@ class CacheKeys:
         gained = saved.gained() if isinstance(saved, SavedItems) and not isinstance(saved.thing, dict) else []
         return any(map(self.may_be_input, gained[:_MOST_KEYS])) and not any(map(callable, gained))
 
+    def _is_history(self, saved: Saved) -> bool:
+        """A conversation that has gained the input would give later runs a longer prompt."""
+        gained = saved.gained() if self._strings and isinstance(saved, SavedItems) else []
+        held = [leaf for leaf in _leaves(gained, in_objects=True) if type(leaf) is str]
+        has_input = any(text in leaf if " " in text else text == leaf for text in self._strings for leaf in held)
+        return isinstance(saved, SavedStore) or (has_input and len(gained) <= _MOST_TURNS)
+
     def _last_inputs(self, saved: SavedAttributes) -> list[str]:
         """The attributes of a cache of the last answer alone."""
         changed = saved.differing().items()
@@ -122,34 +134,9 @@ class CacheKeys:
 
     def caches_in(self, models: Sequence[object]) -> dict[int, str]:
         """By id, the names of the dicts that keep something under the input."""
-        return {id(table): name for name, table in _dicts(models) if self._is_in(table)}
+        tables = [named for named in named_containers(models, Kinds()) if issubclass(type(named.thing), dict)]
+        return {id(table): name for name, table, _ in tables if type(table) is not Counter and self._is_in(table)}
 
     def _is_in(self, table: dict[Any, Any]) -> bool:
         newest = list(islice(dict.__reversed__(table), _NEWEST))
-        return any(dict.__contains__(table, text) for text in self._strings) or any(map(self.is_input, newest))
-
-
-def _dicts(models: Sequence[object]) -> Iterator[tuple[str, dict[Any, Any]]]:
-    """Those that the models keep or that their code names, among them globals and those of `functools.cache`."""
-    kinds, seen = Kinds(), set(map(id, models))
-    reached: list[tuple[str, Any]] = [("", model) for model in models]
-    for name, thing in islice(reached, _MOST_SEARCHED):
-        cls = type(thing)
-        inside: Iterable[tuple[str, object]] = ()
-        if package_of(cls) in _LIBRARIES:
-            continue
-        if issubclass(cls, dict):
-            if cls is not Counter:
-                yield name, thing
-        elif cls is _MEMOIZED:
-            own = getattr(thing, "__name__", name)
-            inside = [(own if own.isidentifier() else name, part) for part in gc.get_referents(thing)[-8:]]
-        elif cls is FunctionType:
-            inside = captured(thing).items()
-        elif not name or ((kinds[cls].may_be_model or kinds[cls].is_record) and not kinds[cls].is_module):
-            classes = [vars(base) for base in cls.__mro__[:-1] if package_of(base) not in _LIBRARIES]
-            inside = [item for members in (state_of(thing), *classes) for item in list(members.items())]
-        for label, member in inside:
-            if type(member) not in SCALARS and id(member) not in seen:
-                seen.add(id(member))
-                reached.append((label, member))
+        return any(dict.__contains__(table, text) for text in self._strings) or any(map(self._stands_for_input, newest))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from itertools import chain
 from operator import is_
 from types import MemberDescriptorType
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphprof.discovery.stored import Store
 from graphprof.patching.instances import unpatched
 from graphprof.patching.standins import original_of
 from graphprof.tracing.objects import builtin_base, state_of
@@ -53,6 +55,9 @@ class SavedAttributes(Saved):
 
     def _read(self) -> dict[str, Any]:
         return unpatched(state_of(self.thing))
+
+    def values(self) -> list[object]:
+        return list(self._before.values())
 
     def _write(self, name: str, value: object) -> None:
         if value is _ABSENT:
@@ -96,23 +101,17 @@ class SavedSlots(SavedAttributes):
         super().__init__(thing)
 
     def _read(self) -> dict[str, Any]:
-        return slot_values(self.thing, self._slots)
+        values = {}
+        for name, slot in self._slots.items():
+            with suppress(AttributeError):
+                values[name] = slot.__get__(self.thing)
+        return values
 
     def _write(self, name: str, value: object) -> None:
         if value is _ABSENT:
             self._slots[name].__delete__(self.thing)
         else:
             self._slots[name].__set__(self.thing, original_of(value))
-
-
-def slot_values(thing: object, slots: dict[str, MemberDescriptorType]) -> dict[str, Any]:
-    values = {}
-    for name, slot in slots.items():
-        try:
-            values[name] = slot.__get__(thing)
-        except AttributeError:
-            continue
-    return values
 
 
 class SavedScriptState(SavedAttributes):
@@ -149,8 +148,8 @@ class SavedItems(Saved):
     __slots__ = ("_base", "_before", "_is_dict")
 
     def __init__(self, thing: object, *, was_empty: bool = False) -> None:
-        self.thing, self._is_dict = thing, issubclass(type(thing), dict)
-        self._base: Any = OrderedDict if issubclass(type(thing), OrderedDict) else builtin_base(thing)
+        self.thing, self._is_dict = thing, issubclass(cls := type(thing), dict)
+        self._base: Any = cls if cls is dict else OrderedDict if issubclass(cls, OrderedDict) else builtin_base(thing)
         self._before = [] if was_empty else self._read()
 
     def _read(self) -> list[object]:
@@ -191,6 +190,20 @@ class SavedItems(Saved):
         before, now = dict(zip(map(id, self._before[::2]), self.values(), strict=True)), self._read()
         pairs = zip(now[::2], now[1::2], strict=True)
         return [(key, value) for key, value in pairs if before.get(id(key), _ABSENT) is not value]
+
+
+class SavedStore(Saved):
+    __slots__ = ("_before", "_store")
+
+    def __init__(self, thing: object, store: Store) -> None:
+        self.thing, self._store, self._before = thing, store, store.read(thing)
+
+    def has_changed(self) -> bool:
+        return self._store.read(self.thing) != self._before
+
+    def restore(self) -> None:
+        if self.has_changed():
+            self._store.write(self.thing, self._before)
 
 
 class SavedArray(Saved):

@@ -1,23 +1,25 @@
 """The state of some models at one moment, at the cost of a reference to each thing in it.
 
 A snapshot covers attributes, containers, helper objects and tensors. Weights are not copied until an op is about to
-write them. What holds a thread, a queue, a file or a connection is left out: its state belongs with something that we
-cannot put back.
+write them. An object that holds a file or a connection is not put back, since its state belongs with something that
+cannot be. Neither is a library's object that holds any resource, however deep.
 """
 
 from __future__ import annotations
 
 import gc
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from graphprof.discovery.adapters import package_of
 from graphprof.discovery.kinds import Kinds
+from graphprof.discovery.stored import STORES
 from graphprof.oneshot.randomness import SavedGenerator, is_generator
 from graphprof.oneshot.resources import is_resource
 from graphprof.oneshot.saved import (
@@ -28,11 +30,12 @@ from graphprof.oneshot.saved import (
     SavedScriptState,
     SavedSharding,
     SavedSlots,
+    SavedStore,
     SavedTensor,
     byte_range,
     is_dense,
-    slot_values,
 )
+from graphprof.oneshot.variables import is_programs
 from graphprof.tracing.objects import SCALARS, state_of
 
 # Small buffers and arrays are copied at once, since NumPy, or a run that no mode watches, may write them.
@@ -42,6 +45,8 @@ _MUTABLE = (dict, list, set, deque)
 _BUILT_IN = frozenset({*_MUTABLE, OrderedDict})
 # These swap a module's parameters as it runs, and keep their own account of which are in place.
 _SHARDING = frozenset({"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"})
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_WORKERS = ("concurrent", "threading", "_thread")  # The program keeps no account of what these have done.
 
 
 class Change(NamedTuple):
@@ -49,11 +54,26 @@ class Change(NamedTuple):
     saved: Saved
 
 
+class _Group:
+    """What goes back together or not at all: an object with its containers, and in a library with its helpers too."""
+
+    __slots__ = ("has_resource", "holder", "is_library", "owner", "parts")
+
+    def __init__(self, owner: object, holder: object, is_library: bool = False) -> None:
+        self.owner, self.holder, self.is_library, self.has_resource = owner, holder, is_library, False
+        self.parts: list[Saved] = []
+
+    def name_of(self, saved: Saved) -> str:
+        attributes = [name for name, value in list(state_of(self.holder).items()) if value is saved.thing]
+        attributes += saved.differing() if isinstance(saved, SavedAttributes) else ()
+        return ".".join([type(self.holder).__name__, *attributes[:1]])
+
+
 class Snapshot:
     def __init__(self, kinds: Kinds, ignored: Iterable[object]) -> None:
         self._kinds = kinds
-        self._seen, self._with_resources = set(map(id, ignored)), set[int]()
-        self._parts: list[tuple[object, list[Saved]]] = []
+        self._seen: dict[int, _Group | None] = dict.fromkeys(map(id, ignored))
+        self._groups: list[_Group] = []
         self._empty: list[tuple[object, list[Any]]] = []  # Most of a module's containers are, so they are kept cheaply.
         self._tensors: list[SavedTensor] = []
         self._by_memory: dict[int, list[SavedTensor]] | None = None
@@ -62,79 +82,102 @@ class Snapshot:
         self._is_sharding: dict[type, bool] = {}
         self.has_lazy_parameters = False
 
+    def covers(self, thing: object) -> bool:
+        return id(thing) in self._seen
+
     def add(self, models: Iterable[object]) -> None:
         """Take in more models as they are now, with the torch modules that they hold."""
         queue = list(models)
-        plain = {id(model) for model in queue if not _is_module(model)} - self._seen
-        self._seen |= plain  # One model's resources are no concern of the model that holds it.
+        plain = {id(model) for model in queue if not _is_module(model) and id(model) not in self._seen}
+        self._seen.update(dict.fromkeys(plain))  # One model's resources are no concern of the model that holds it.
         with torch._C.DisableTorchFunction():
             for model in queue:
                 if id(model) in plain:
                     plain.remove(id(model))
-                    self._seen.remove(id(model))
-                    self._parts.append((model, self._of_value(model, queue)))
+                    del self._seen[id(model)]
+                    self._add_value(model, model, queue)
                 elif id(model) not in self._seen:
-                    self._parts.append((model, self._of_module(model, queue)))
-                self._seen.add(id(model))
+                    self._add_module(model, queue)
+                self._seen[id(model)] = None
         self._by_memory = None
 
-    def _of_module(self, module: Any, queue: list[object]) -> list[Saved]:
+    def _add_module(self, module: Any, queue: list[object]) -> None:
         cls, state = type(module), state_of(module)
+        self._groups.append(group := _Group(module, module))
         if cls not in self._is_sharding:
             self._is_sharding[cls] = not _SHARDING.isdisjoint(base.__name__ for base in cls.__mro__)
         if self._is_sharding[cls] or id(module) in self._sharded:
             self._sharded.update(map(id, module.children()))
             queue += module.children()
-            sharding = [SavedSharding(module)] if hasattr(cls, "reshard") else []
-            return [*sharding, *self._of_value(module._buffers, queue)]
-        parts: list[Saved] = [SavedAttributes(module)]
-        held = [value for value in state.values() if type(value) not in SCALARS]
+            group.parts += [SavedSharding(module)] if hasattr(cls, "reshard") else []
+            self._add_value(module, module._buffers, queue)
+            return
+        group.parts.append(attributes := SavedAttributes(module))
+        held = attributes.values()
         if issubclass(cls, torch.jit.ScriptModule):
-            parts.append(SavedScriptState(module))
+            group.parts.append(SavedScriptState(module))
             held = [*module._parameters.values(), *module._buffers.values(), *module.children()]
-        empty = []
+        empty, registries = [], list(map(id, map(state.get, _REGISTRIES)))
         for value in held:
-            if type(value) in _BUILT_IN and not value:
+            if (kind := type(value)) in SCALARS or (kind is tuple and not gc.is_tracked(value)):
+                continue
+            if kind in _BUILT_IN and not value:
                 empty.append(value)
-            elif type(value) is not tuple or gc.is_tracked(value):
-                parts += self._of_value(value, queue)
+            elif kind is dict and id(value) in registries:
+                self._add_registry(value, group, queue)
+            else:
+                self._add_value(module, value, queue)
         self._empty.append((module, empty))
-        return parts
 
-    def _of_value(self, value: object, queue: list[object]) -> list[Saved]:
-        """The states of all that `value` holds, or none if a resource is among it. Its modules join the `queue`."""
-        parts: list[Saved] = []
-        reached, seen = [value], set()
-        for thing in reached:
-            if _is_module(thing):
+    def _add_registry(self, registry: Any, group: _Group, queue: list[object]) -> None:
+        """A module's parameters, buffers or children. They are most of a model, and need no search."""
+        group.parts.append(items := SavedItems(registry))
+        for item in cast(list[Any], items.values()):
+            if issubclass(type(item), nn.Module):
+                queue.append(item)
+            elif issubclass(type(item), Tensor) and id(item) not in self._seen:
+                self._seen[id(item)] = None
+                for inside in self._save_tensor(item, group.parts):
+                    self._add_value(group.owner, inside, queue)
+
+    def _add_value(self, owner: object, value: object, queue: list[object]) -> None:
+        """Take in all that `value` holds. Its modules join the `queue`."""
+        groups, shared = [_Group(owner, owner)], []
+        reached = [(value, groups[0])]
+        for thing, group in reached:
+            if issubclass(cls := type(thing), nn.Module):
                 queue.append(thing)
-            elif (key := id(thing)) not in self._seen and key not in seen:
-                seen.add(key)
-                if key in self._with_resources or (inside := self._save(thing, parts)) is None:
-                    self._with_resources.add(id(value))
-                    return []
-                inside = [item for item in inside if type(item) not in SCALARS]
-                if len(reached) + len(inside) <= _MOST_PARTS or any(
-                    issubclass(type(i), nn.Module | Tensor) for i in inside[:1]
+            elif id(thing) in self._seen:
+                shared.append((group, self._seen[id(thing)]))
+            elif cls not in _BUILT_IN and is_resource(cls):
+                group.has_resource |= group.is_library or not _is_worker(cls)
+            else:
+                if cls not in _BUILT_IN and self._has_attributes(cls):
+                    is_library = not (is_programs(cls.__module__) or issubclass(cls, tuple(STORES)))
+                    if not (is_library and group.is_library):
+                        groups.append(group := _Group(owner, thing, is_library))
+                self._seen[id(thing)] = group
+                inside = [item for item in self._save(thing, group.parts) if type(item) not in SCALARS]
+                if len(reached) + len(inside) <= _MOST_PARTS or (
+                    inside and issubclass(type(inside[0]), nn.Module | Tensor)
                 ):
-                    reached += inside
-        self._seen |= seen
-        return parts
+                    reached += [(item, group) for item in inside]
+        for group, other in shared:
+            group.has_resource |= bool(other and other.has_resource and other.is_library and group.is_library)
+        self._groups += [group for group in groups if group.parts and not (group.is_library and group.has_resource)]
 
-    def _save(self, thing: Any, parts: list[Saved]) -> list[object] | None:
-        """Add the state of one object to `parts`. Gives what it holds, or None if it is a resource."""
+    def _has_attributes(self, cls: type) -> bool:
+        if issubclass(cls, tuple | Tensor | ModuleType):
+            return False
+        return (kind := self._kinds[cls]).may_be_model or kind.is_record or issubclass(cls, torch.optim.Optimizer)
+
+    def _save(self, thing: Any, parts: list[Saved]) -> list[object]:
+        """Add the state of one object to `parts`. Gives what it holds."""
         cls = type(thing)
-        if cls in _BUILT_IN:
-            parts.append(items := SavedItems(thing))
-            return items.values()
         if issubclass(cls, Tensor):
             return self._save_tensor(thing, parts)
         if issubclass(cls, tuple):
             return list(tuple.__iter__(thing))
-        if issubclass(cls, ModuleType):
-            return []
-        if is_resource(cls):
-            return None
         if cls is np.ndarray and thing.flags.writeable and not thing.dtype.hasobject and self._is_small(thing.nbytes):
             parts.append(SavedArray(thing))
         elif is_generator(cls):
@@ -143,12 +186,13 @@ class Snapshot:
         if issubclass(cls, _MUTABLE):
             parts.append(items := SavedItems(thing))
             inside += items.values()
-        if (kind := self._kinds[cls]).may_be_model or kind.is_record or issubclass(cls, torch.optim.Optimizer):
-            parts.append(SavedAttributes(thing))
-            inside += state_of(thing).values()
-            if kind.slots:
-                parts.append(SavedSlots(thing, kind.slots))
-                inside += slot_values(thing, kind.slots).values()
+        if cls not in _BUILT_IN and self._has_attributes(cls):
+            parts += [SavedStore(thing, store) for stored, store in STORES.items() if issubclass(cls, stored)]
+            parts.append(attributes := SavedAttributes(thing))
+            inside += attributes.values()
+            if slots := self._kinds[cls].slots:
+                parts.append(attributes := SavedSlots(thing, slots))
+                inside += attributes.values()
         return inside
 
     def _save_tensor(self, tensor: Tensor, parts: list[Saved]) -> list[object]:
@@ -159,7 +203,7 @@ class Snapshot:
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             parts.append(saved := SavedTensor(tensor))
             self._tensors.append(saved)
-            inside.append(saved.grad)
+            inside += () if saved.grad is None else (saved.grad,)
             if saved.cls is not nn.Parameter and nn.parameter.is_lazy(tensor):
                 self.has_lazy_parameters = True
             elif saved.cls is Tensor and is_dense(tensor) and self._is_small(tensor.nbytes):
@@ -188,39 +232,45 @@ class Snapshot:
             sharing = [saved for saved, span in spans if span.start < written.stop and written.start < span.stop]
         return [saved for saved in sharing if saved.values is None]
 
-    def changes(self, *, modules_only: bool = False) -> list[Change]:
+    def changes(self, in_use: Callable[[], Container[int]]) -> tuple[list[Change], dict[str, Change]]:
+        """Those that can be undone, and by name those that must stand. `in_use` is what other threads may change."""
         with torch._C.DisableTorchFunction():
-            found = [Change(owner, saved) for owner, parts in self._parts for saved in parts if saved.has_changed()]
+            found = [(group, saved) for group in self._groups for saved in group.parts if saved.has_changed()]
+        # An optimizer's state goes back with the weights that it stepped.
+        plain = [(g, saved) for g, saved in found if not issubclass(type(g.owner), nn.Module | torch.optim.Optimizer)]
+        used = in_use() if plain else ()
+        standing = {group for group, _ in found if group.has_resource}
+        standing |= {g for g, s in plain if id(s.thing) in used or id(g.holder) in used or self._has_opened(g, s)}
+        undone = [Change(group.owner, saved) for group, saved in found if group not in standing]
         for owner, containers in self._empty:
             if any(containers):
-                found += [Change(owner, SavedItems(thing, was_empty=True)) for thing in containers if thing]
-        # An object that has opened a connection or started a thread must go on knowing of it.
-        opened = {id(owner) for owner, saved in found if not _is_module(owner) and self._has_resource(saved.gained())}
-        # An optimizer's state goes back with the weights that it stepped.
-        return [
-            change
-            for change in found
-            if issubclass(type(change.owner), nn.Module | torch.optim.Optimizer)
-            or not (modules_only or id(change.owner) in opened)
-        ]
+                undone += [Change(owner, SavedItems(thing, was_empty=True)) for thing in containers if thing]
+        return undone, {group.name_of(saved): Change(group.owner, saved) for group, saved in found if group in standing}
 
-    def _has_resource(self, values: list[object]) -> bool:
+    def _has_opened(self, group: _Group, saved: Saved) -> bool:
+        """An object that has gained a connection must go on knowing of it."""
         trial = Snapshot(self._kinds, ())
         trial._small_bytes = _ALL_SMALL_BYTES
         with torch._C.DisableTorchFunction():
-            return not trial._of_value(values, [])
+            trial._add_value(None, saved.gained(), [])
+        return any(g and g.has_resource and (group.is_library or g.holder is None) for g in trial._seen.values())
 
     def forget(self, changes: Iterable[Change]) -> None:
         """Let these changes stand."""
         things = {id(change.saved.thing) for change in changes}
-        self._parts = [(owner, [s for s in parts if id(s.thing) not in things]) for owner, parts in self._parts]
+        for group in self._groups:
+            group.parts = [saved for saved in group.parts if id(saved.thing) not in things]
         self._empty = [(owner, [c for c in empty if id(c) not in things]) for owner, empty in self._empty]
 
     def lost(self) -> Iterator[object]:
         """The owners of tensors that were written where no op was watched."""
         with torch._C.DisableTorchFunction():
             lost = {id(saved) for saved in self._tensors if saved.is_lost()}
-        return (owner for owner, parts in self._parts if lost and not lost.isdisjoint(map(id, parts)))
+        return (group.owner for group in self._groups if lost and not lost.isdisjoint(map(id, group.parts)))
+
+
+def _is_worker(cls: type) -> bool:
+    return any(package_of(base) in _WORKERS or base.__module__ == "asyncio.locks" for base in cls.__mro__)
 
 
 def _is_module(thing: object) -> bool:

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from graphprof.discovery.kinds import Kinds
 from graphprof.meters.dispatch import before_write, unwatched
 from graphprof.oneshot.modes import overrides_train, set_flag, switch
-from graphprof.oneshot.randomness import OtherThreads, rewinding
-from graphprof.oneshot.saved import Saved, restore_all
+from graphprof.oneshot.randomness import rewinding
+from graphprof.oneshot.saved import Saved, SavedItems, restore_all
 from graphprof.oneshot.snapshot import Change, Snapshot
+from graphprof.oneshot.threads import OtherThreads
+from graphprof.oneshot.variables import is_programs, variables_of
 from graphprof.tracing.objects import ref
 
 
@@ -33,6 +35,8 @@ class Keeper:
         self.start: Snapshot | None = None  # What each run starts from.
         self._trial: Snapshot | None = None
         self._temporary: Keeper | None = None
+        self._variables: dict[int, Saved] = {}  # The program's containers that the models' code names, by id.
+        self.spoiled: list[Saved] = []  # Those of them that a run leaves its input or its answer in.
 
     def add(self, models: Iterable[object]) -> None:
         with self._lock, unwatched():
@@ -42,6 +46,24 @@ class Keeper:
             self._set_mode([model for model in new if issubclass(type(model), nn.Module)])
             for snapshot in filter(None, (self.start, self._trial)):
                 snapshot.add(new)
+            self._add_variables(new)
+
+    def _add_variables(self, models: list[object]) -> None:
+        modules = {type(model): model for model in models if issubclass(type(model), nn.Module)}  # One of each class.
+        searched = [module for cls, module in modules.items() if is_programs(cls.__module__)]
+        searched += [model for model in models if type(model) not in modules]
+        for _, thing, _ in variables_of(searched, self._kinds):
+            if id(thing) not in self._variables and not self.original.covers(thing):
+                self._variables[id(thing)] = SavedItems(thing)
+
+    def changed_variables(self) -> list[Change]:
+        """Only the `spoiled` ones go back. An import may have filled a registry, and will not run again."""
+        return [Change(None, saved) for saved in self._changed_by_us(self._variables.values())]
+
+    def _changed_by_us(self, variables: Iterable[Saved]) -> list[Saved]:
+        changed = [saved for saved in variables if saved.has_changed()]
+        used = self._others.in_use() if changed else ()
+        return [saved for saved in changed if id(saved.thing) not in used]
 
     def add_temporary(self, models: Iterable[object]) -> None:
         """For models that may have been made for one run, which must not be kept alive past `release_temporary`."""
@@ -101,12 +123,17 @@ class Keeper:
             self._trial = None
 
     def changes(self, snapshot: Snapshot) -> list[Change]:
-        """A plain object's are left out while the program's other threads run, since those may have made them."""
-        return snapshot.changes(modules_only=self._others.ran_the_program())
+        return snapshot.changes(self._others.in_use)[0]
+
+    def standing(self) -> dict[str, Change]:
+        """The changes that will not be undone, because of a connection or because another thread may have made them."""
+        has_plain = not all(issubclass(type(model), nn.Module) for model in self._models.values())
+        return self.original.changes(self._others.in_use)[1] if has_plain else {}
 
     def restore(self, snapshot: Snapshot) -> list[Saved]:
         """Gives what had changed."""
-        restore_all(changed := [change.saved for change in self.changes(snapshot)])
+        changed = [change.saved for change in self.changes(snapshot)] + self._changed_by_us(self.spoiled)
+        restore_all(changed)
         return changed
 
     def _before_write(self, target: Any) -> None:
