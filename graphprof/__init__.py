@@ -9,6 +9,7 @@ _HOMES = {
     "Profiler": "profiler",
     "summary": "oneshot",
     "profile": "oneshot",
+    "explain": "oneshot",
     "Report": "report",
     "compare": "comparing",
     "sweep": "sweeping",
@@ -45,6 +46,7 @@ __all__ = [
     "Usage",
     "WeightInfo",
     "compare",
+    "explain",
     "gather",
     "load",
     "merge",
@@ -64,7 +66,7 @@ if TYPE_CHECKING:
     from graphprof.discovery.costs import Call, OpInfo, WeightInfo
     from graphprof.distributed import gather
     from graphprof.meters.rules import OpCost, register_rule
-    from graphprof.oneshot import profile, summary
+    from graphprof.oneshot import explain, profile, summary
     from graphprof.patching.usage import Usage
     from graphprof.profiler import Profiler
     from graphprof.report import Report, load, merge

@@ -75,6 +75,11 @@ _model_options = _together(
     click.option("--values", is_flag=True, help="Scan outputs, for --view values."),
     click.option("--flops-per-mac", type=click.IntRange(1, 2), default=2),
 )
+_timing_options = _together(
+    click.option("--warmup", type=int),
+    click.option("--repeats", type=int, help="By default, until the median is steady."),
+    click.option("--max-time", type=float, metavar="SECONDS", help="The time budget without --repeats (5)."),
+)
 
 
 class _Output:
@@ -187,13 +192,22 @@ def summary(**options: Any) -> None:
 
 @commands.command()
 @_model_options
-@click.option("--warmup", type=int)
-@click.option("--repeats", type=int, help="By default, until the median is steady.")
-@click.option("--max-time", type=float, metavar="SECONDS", help="The time budget without --repeats (5).")
+@_timing_options
 @_view_options
 def profile(warmup: int | None, repeats: int | None, max_time: float | None, **options: Any) -> None:
     """Time a model and count its parameters, FLOPs and memory."""
     _run_model("profile", options, warmup=warmup, repeats=repeats, max_time_s=max_time)
+
+
+@commands.command()
+@_model_options
+@_timing_options
+@click.option("--roofs", metavar="JSON", help="""Peaks to use, as in '{"flops_per_s": 2e13, "bytes_per_s": 1e12}'.""")
+@_view_options
+def explain(warmup: int | None, repeats: int | None, max_time: float | None, roofs: str | None, **options: Any) -> None:
+    """Profile a model, and find out why it is slow: op times, Python functions, waiting and the roofline."""
+    given = None if roofs is None else _json("--roofs", roofs)
+    _run_model("explain", options, warmup=warmup, repeats=repeats, max_time_s=max_time, roofs=given)
 
 
 @commands.command(context_settings={"allow_interspersed_args": False})

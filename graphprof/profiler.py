@@ -117,6 +117,15 @@ class Profiler:
         self._attachment.catch_up()
         return self._attachment.metering()
 
+    def explaining(self, *, roofs: Mapping[str, object] | None = None) -> AbstractContextManager[None]:
+        """A block in which calls have their ops timed and their Python sampled, and never enter the latency.
+
+        FLOPs and the roofline also need a call inside `metering()`. `roofs` is as for `graphprof.explain`.
+        """
+        self._require_attached()
+        self._attachment.catch_up()
+        return self._attachment.explaining(roofs)
+
     def report(self) -> Report:
         """Everything recorded so far. Runs still in flight on other threads or tasks are left for later."""
         return Report(self._attachment.recording(*self._attachment.timed()))

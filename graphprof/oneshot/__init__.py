@@ -1,5 +1,6 @@
 """The one-call doors."""
 
 from graphprof.oneshot.doors import profile, summary
+from graphprof.oneshot.explained import explain
 
-__all__ = ["profile", "summary"]
+__all__ = ["explain", "profile", "summary"]

@@ -1,4 +1,4 @@
-"""The timed runs of `profile`.
+"""The timed runs of `profile`, and the explained runs of `explain`.
 
 Recording a call takes a microsecond or more, which adds up in a model of many small layers. So the model is timed
 in passes. The first has wrappers only as deep as they cost nothing to speak of, and gives the latency. Each later
@@ -9,6 +9,7 @@ the same nodes. If they do not, every figure comes from one full pass, whose foo
 from __future__ import annotations
 
 import math
+import time
 from bisect import insort
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -17,13 +18,14 @@ from typing import NamedTuple
 
 from graphprof.attachment import Attachment
 from graphprof.core.errors import check_count
-from graphprof.core.recording import Run, Timing
+from graphprof.core.recording import Gap, Run, Timing
 from graphprof.oneshot.passes import CallTree
 from graphprof.oneshot.progress import Progress
 
 _WARMUP, _MAX_TIME_S = 3, 5.0
 _LEAST_RUNS, _STEADY_RUNS, _MOST_RUNS = 3, 15, 1_000
 _STEADY_ERROR = 0.01
+_EXPLAINED_NS = 1e9
 _DEEPER_SHARE, _DEEPER_RUNS = 0.25, 10  # A deeper pass has this share of the runs, or this many if that is more.
 
 
@@ -38,6 +40,8 @@ class Schedule(NamedTuple):
     warmup: int | None
     repeats: int | None
     budget_ns: float
+    explains: bool = False  # Whether explained runs follow the timed ones,
+    roofs: object = None  # and the `roofs` option for those.
 
     @classmethod
     def checked(cls, warmup: int | None, repeats: int | None, max_time_s: float | None) -> Schedule:
@@ -56,7 +60,32 @@ def time_runs(
 ) -> tuple[Mapping[int, Timing], tuple[Run, ...]]:
     """The timings by path, and the kept runs of the deepest pass."""
     with closing(Progress()) as progress:
-        return _Timer(attachment, workload, schedule, progress).measure()
+        to_explain = workload.items
+        if schedule.explains and workload.only_once:  # An input that has been timed is spent.
+            kept = len(to_explain) - (len(to_explain) + 2) // 4
+            workload, to_explain = workload._replace(items=to_explain[:kept]), to_explain[kept:]
+            schedule = schedule._replace(repeats=kept)
+        timed = _Timer(attachment, workload, schedule, progress).measure()
+        if schedule.explains:
+            _explain(attachment, workload._replace(items=to_explain), schedule, progress)
+        return timed
+
+
+def _explain(attachment: Attachment, workload: Workload, schedule: Schedule, progress: Progress) -> None:
+    """Each input runs once, and all run again until the sampler has had time to see something."""
+    if not workload.items:
+        text = "The model remembers its inputs, and none was left to explain it with: pass four or more."
+        attachment.gaps.add(Gap("not_explained", "", text))
+    attachment.patch()
+    with attachment.explaining(schedule.roofs):
+        end_ns, done = time.perf_counter_ns() + min(_EXPLAINED_NS, schedule.budget_ns / 5), 0
+        for _ in range(1 if workload.only_once else schedule.repeats or _MOST_RUNS):
+            for item in workload.items:
+                progress.show(f"explained run {(done := done + 1)}")
+                workload.prepare()
+                workload.run(item, False)
+            if time.perf_counter_ns() > end_ns:
+                break
 
 
 class _Timer:
