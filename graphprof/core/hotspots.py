@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis
 from graphprof.core.record import add_alike
-from graphprof.core.recording import Path, Sample
+from graphprof.core.recording import Sample
 
 NOT_SAMPLED = "(not sampled)"
 _ENOUGH_TO_DIVIDE, _ENOUGH_TO_NAME = 20, 3
@@ -40,11 +40,10 @@ class HotSpot(NamedTuple):
 def hot_spots(analysis: Analysis, paths: Sequence[int], waiting: bool, by_line: bool = False) -> list[HotSpot]:
     """Largest first. With the one for what was `NOT_SAMPLED`, they add up to the paths' Python time or waiting."""
     field = "wait_ns" if waiting else "python_ns"
-    parts = [analysis.recording.paths[path] for path in paths]
-    explained = sum(getattr(part.explanation, field) for part in parts)
-    timed = sum(_part(part, field, part.timing.net_ns) for part in parts)
-    critical = sum(_part(part, field, part.timing.critical_ns) for part in parts)
-    found = (sample for part in parts for sample in part.explanation.samples if getattr(sample, field))
+    costs, explanations = [analysis.own[path] for path in paths], [analysis.explanations[path] for path in paths]
+    explained, timed = (sum(getattr(part, field) for part in parts) for parts in (explanations, costs))
+    critical = sum(getattr(cost, field) * cost.critical_ns // cost.ns for cost in costs if cost.ns)
+    found = (sample for explanation in explanations for sample in explanation.samples if getattr(sample, field))
     samples = sorted(add_alike(found, "function", "file", "line", "caller"), key=lambda s: -getattr(s, field))
     if not timed:
         return []
@@ -76,9 +75,3 @@ def hottest(analysis: Analysis, paths: Sequence[int], waiting: bool = False) -> 
     """The function with the most Python time, or the most waiting, unless too few samples found it."""
     first = next((spot for spot in hot_spots(analysis, paths, waiting) if spot.function != NOT_SAMPLED), None)
     return first if first and first.count >= _ENOUGH_TO_NAME else None
-
-
-def _part(path: Path, field: str, ns: int) -> int:
-    """As much of `ns` as the field has of the explained net time."""
-    known = path.explanation
-    return ns * getattr(known, field) // (known.op_ns + known.python_ns + known.wait_ns or 1)

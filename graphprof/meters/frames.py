@@ -88,7 +88,7 @@ def running_stack(frame: FrameType | None, outermost: FrameType | None = None) -
 
 def suspended_stack(task: Any) -> Iterator[FrameType]:
     """The frames of a task and of all that it awaits, innermost first. Of gathered tasks, one that is left counts."""
-    frames, seen = [], set()
+    frames, seen = list[FrameType | None](), set()
     while hasattr(task, "get_coro") and id(task) not in seen:
         seen.add(id(task))
         frames += _awaiting(task.get_coro())
@@ -139,10 +139,10 @@ class Places:
     def _wrapped(self, wrapper: FrameType) -> Place | None:
         """The function that a wrapper has called. It has no frame if it is written in C, or has only just returned."""
         variables = wrapper.f_locals
-        if variables.get("token") is None or "function" not in variables:
+        if variables.get("token") is None or not inspect.isroutine(variables.get("function")):
             return None
         if not inspect.isfunction(function := inspect.unwrap(variables["function"])):
-            return Place(function.__qualname__, "<built-in>", 0) if inspect.isroutine(function) else None
+            return Place(function.__qualname__, "<built-in>", 0)
         source = self._source(function.__code__, function.__globals__)
         return (
             None if source.package == "graphprof" else Place(source.function, source.file, source.code.co_firstlineno)

@@ -8,7 +8,7 @@ import time
 import weakref
 from functools import partial
 
-_BUSY = 0.8
+_BUSY, _HARDLY = 0.8, 0.25
 _NO_PROGRESS_NS = 50_000
 
 
@@ -24,7 +24,7 @@ class ThreadState:
         self._before = time.perf_counter_ns(), self._cpu_ns()
 
     def read(self, *, never_waits: bool) -> tuple[bool, float]:
-        """Whether it is running, and for what part of the time since the last reading it has been in that state.
+        """Whether it is running, and a weight that is under 1 if it has hardly been so since the last reading.
 
         never_waits: the thread is where none has been found waiting. Asking the system costs it the GIL once more.
         """
@@ -32,12 +32,12 @@ class ThreadState:
         self._before = wall, cpu
         busy = min((cpu - cpu_before) / max(wall - wall_before, 1), 1)
         if never_waits and busy > _BUSY:
-            return True, busy
+            return True, 1.0
         try:
             is_running = self._is_runnable() or self._cpu_ns() - cpu > _NO_PROGRESS_NS
         except OSError:  # Only Linux tells.
             is_running = busy > 0.5
-        return is_running, busy if is_running else 1 - busy
+        return is_running, min((busy if is_running else 1 - busy) / _HARDLY, 1)
 
     def _is_runnable(self) -> bool:
         """Reading lets go of the GIL, so a thread that was only waiting for that is runnable too."""

@@ -3,7 +3,7 @@
 It sets no profile function and no signal handler, so the program's Python runs at its usual speed and the user's own
 are left alone. Such a thread needs the GIL, and by default would get it only where the program lets go of it, so it
 would never see Python code that runs for under 5 ms between two ops. The switch interval is therefore short while it
-runs. A sample stands for all the time since the last one, which is longer where a C function has kept the GIL.
+runs. A sample stands for all those that were due, which are several where a C function has kept the GIL.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from graphprof.patching.process import Shared, Undo
 from graphprof.tracing.span import ASYNC, OPEN, Span
 
 INTERVAL_S = 0.003
+_LEAST_REST_S = 0.0002
 _SWITCH_INTERVAL_S = 0.00005
 _INTERVAL_PER_CALL_S = 0.0002  # A sample takes longer with each open call, and so is taken less often.
 _MAY_DEADLOCK = (3, 11) <= sys.version_info < (3, 11, 9)  # If the collector runs inside `sys._current_frames`.
@@ -148,14 +149,16 @@ class Sampler:
         return None
 
     def _run(self) -> None:
+        """The moments are set in advance. Counted from a late sample, they would skip what follows its cause."""
         chance = random.Random()  # An even rhythm could fall in step with the program's.
-        rest_s, last_ns = INTERVAL_S, time.perf_counter_ns()
+        due_s = time.perf_counter() + INTERVAL_S * chance.random()
         try:
-            while not self._stopping.acquire(timeout=rest_s * chance.uniform(0.5, 1.5)):
-                now_ns = time.perf_counter_ns()
+            while not self._stopping.acquire(timeout=max(due_s - time.perf_counter(), _LEAST_REST_S)):
+                interval_s, moments = max(INTERVAL_S, _INTERVAL_PER_CALL_S * len(self._open)), 0
+                while due_s <= time.perf_counter():
+                    due_s, moments = due_s + interval_s * chance.uniform(0.5, 1.5), moments + 1
                 with suppress(Exception):  # The program may end a task or a thread in the middle of a sample.
-                    self.sample(now_ns - last_ns)
-                rest_s, last_ns = max(INTERVAL_S, _INTERVAL_PER_CALL_S * len(self._open)), now_ns
+                    self.sample(round(moments * interval_s * 1e9))
         finally:
             self._stopped.release()
 

@@ -4,46 +4,41 @@ from __future__ import annotations
 
 from graphprof.core.analysis import Analysis, Value
 from graphprof.core.hotspots import HotSpot, hot_spots
-from graphprof.core.metrics import percent
+from graphprof.core.metrics import METRICS, percent
 from graphprof.core.recording import NO_PARENT
 from graphprof.core.words import counted
-from graphprof.views.grid import Heading
-from graphprof.views.listing import Item, Listing, add_up
+from graphprof.views.grid import METRIC_HEADINGS, Heading
+from graphprof.views.listing import NODE, Item, Listing, add_up, headings_of, need
 
 _SLIGHT = 0.01  # Of the table's total. Smaller rows are summed in one, unless every row is asked for.
-_HEADINGS = [
-    Heading("node", "Node", "text"),
-    Heading("location", "Location", "text"),
-    Heading("file", "File", "text"),
-    Heading("line", "Line", "text"),
-    Heading("caller", "Caller", "text"),
-    Heading("state", "State", "text"),
+_HEADINGS = headings_of(
+    NODE,
+    *(Heading(id, id.title(), "text") for id in ("location", "file", "line", "caller", "state")),
     Heading("samples", "Samples", "count", "sum"),
-    Heading("python_s", "Python (s)", "s", "sum"),
-    Heading("wait_s", "Waiting (s)", "s", "sum"),
     Heading("run_s", "Time per run", "s", "sum"),
-    Heading("net_pct", "Time %", "%", "sum"),
-    Heading("critical_pct", "Critical %", "%", "sum"),
-]
+    METRIC_HEADINGS["net_pct"]._replace(header="Time %"),
+    "critical_pct",
+    "python_s",
+    "wait_s",
+)
 
 
 def python(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     """A row is a function under one stage. With `fold=False` it is one line, with one caller, under one node."""
-    if not any(path.explanation.calls for path in analysis.recording.paths):
-        remedy = "use graphprof.explain(), or call the model inside profiler.explaining()"
-        raise ValueError(f"the python view has nothing to show: {remedy}")
+    need(analysis.explained, "python", "use graphprof.explain(), or call the model inside profiler.explaining()")
+    need(analysis.timed, "python", "it divides the time of timed runs, so also call the model outside explaining()")
     items = [
-        _item(analysis, node, paths, spot)
+        _item(analysis, node, spot)
         for node, paths in _paths_by_owner(analysis, layers=fold is False).items()
         for waiting in (False, True)
         for spot in hot_spots(analysis, paths, waiting, by_line=fold is False)
     ]
     least = _SLIGHT * sum(item.weight for item in items) if max_rows is not None and fold is not False else 0
-    samples = sum(sample.count for path in analysis.recording.paths for sample in path.explanation.samples)
+    samples = sum(sample.count for explanation in analysis.explanations for sample in explanation.samples)
     listing = Listing(
         [item for item in items if item.weight >= least],
-        {heading.id: heading for heading in _HEADINGS},
-        ["node", "location", "caller", "state", "run_s", "net_pct", *["critical_pct"] * analysis.overlaps],
+        _HEADINGS,
+        ["node", "run_s", "net_pct", *["critical_pct"] * analysis.overlaps, "state", "location", "caller"],
         sort="run_s",
         note=f"The time outside ops, divided among functions by {counted(samples, 'sample')}.",
         rest=[item for item in items if item.weight < least],
@@ -62,7 +57,7 @@ def _paths_by_owner(analysis: Analysis, layers: bool) -> dict[int, list[int]]:
     return paths
 
 
-def _item(analysis: Analysis, node: int, paths: list[int], spot: HotSpot) -> Item:
+def _item(analysis: Analysis, node: int, spot: HotSpot) -> Item:
     ns, runs = spot.python_ns + spot.wait_ns, analysis.recording.runs
     row: dict[str, Value] = {
         "node": analysis.recording.nodes[node].name,
@@ -78,4 +73,6 @@ def _item(analysis: Analysis, node: int, paths: list[int], spot: HotSpot) -> Ite
         "net_pct": percent(ns, analysis.root_ns),
         "critical_pct": percent(spot.critical_ns, analysis.root_ns),
     }
-    return Item(spot.function, row, ns)
+    times = {id: analysis.marks.of_own("time", [node]) for id in ("run_s", "python_s", "wait_s")}
+    shares = {id: METRICS[id].percent_mark(times["run_s"], analysis.whole) for id in ("net_pct", "critical_pct")}
+    return Item(spot.function, row, ns, times | shares)
