@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from graphprof.attachment import Attachment
 from graphprof.core.recording import Gap, Recording, Run, Timing
+from graphprof.core.words import some
 from graphprof.oneshot.inputs import Arguments, Copier
 from graphprof.oneshot.latency import Schedule, Workload, time_runs
 from graphprof.oneshot.meta import META, is_on_meta, running_on_meta, unfused_kernels
@@ -62,7 +63,7 @@ def record_runs(
             timed = time_runs(attachment, workload, schedule._replace(repeats=len(items) // 2) if shared else schedule)
             metered.finish(check=not shared)
 
-        attachment.gaps.update(_lost_values(attachment, keeper))
+        attachment.gaps.update(_lasting_changes(attachment, keeper))
         recording = attachment.recording(*timed)  # While the modules are in the mode that they ran in.
     if on_meta:
         recording = replace(recording, gaps=(*recording.gaps, *unfused_kernels(recording, nodes)))
@@ -71,11 +72,17 @@ def record_runs(
     return replace(recording, nodes=tuple(named))
 
 
-def _lost_values(attachment: Attachment, keeper: Keeper) -> list[Gap]:
-    gaps = []
-    for owner in keeper.original.lost():
+def _lasting_changes(attachment: Attachment, keeper: Keeper) -> list[Gap]:
+    def name(owner: object) -> str:
         index = attachment.catalog.index_of(owner)
-        name = "" if index is None else attachment.catalog.nodes[index].name
-        text = f"A tensor of {name or 'the model'} was written where no op is watched, and stays so: profile a copy."
-        gaps.append(Gap("changed_model", name, text))
+        return "" if index is None else attachment.catalog.nodes[index].name
+
+    lost = "A tensor of {} was written where no op is watched, and stays so: profile a copy."
+    gaps = [Gap("changed_model", name(at), lost.format(name(at) or "the model")) for at in keeper.original.lost()]
+    if standing := keeper.standing():
+        text = (
+            f"The runs changed {some(sorted(standing))}, which cannot be put back beside "
+            "an open file, a connection or a working thread: profile a copy, or watch real requests with Profiler."
+        )
+        gaps.append(Gap("changed_model", "", text))
     return gaps

@@ -114,6 +114,7 @@ class MeteredRuns:
             stack.callback(when_weights_are_made(self._note_weights))
             self._first = kept = self._meter(0)
         self._check_for_an_old_answer()
+        self._clean_variables()
         found = any(node.model() is not None for node in self._attachment.catalog.nodes[self._known_nodes :])
         if self._keeper.original.has_lazy_parameters or (found and self._first_is_unlike_the_rest):
             self._catch_up()
@@ -140,8 +141,17 @@ class MeteredRuns:
         self._keeper.begin()
         self._first = self._meter(0)
         self._check_for_an_old_answer()
+        self._clean_variables()
         self._choose_start(keys)
-        self._hidden_caches = [name for key, name in keys.caches_in(self._stages()).items() if key not in before]
+        standing = self._keeper.standing().items()
+        caches = {id(change.saved.thing): name for name, change in standing if keys.is_cache(change, self._is_model)}
+        caches |= {key: name for key, name in keys.caches_in(self._stages()).items() if key not in before}
+        self._hidden_caches = list(caches.values())
+
+    def _clean_variables(self) -> None:
+        if changes := self._keeper.changed_variables():
+            self._keeper.spoiled = CacheKeys(self._first_input).take_out_answers(changes, self._is_model)
+            self._note(self._keeper.spoiled)
 
     def _check_for_an_old_answer(self) -> None:
         """The program may have run this input before, and so no torch model has run now."""
