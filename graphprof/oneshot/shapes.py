@@ -15,9 +15,10 @@ from graphprof.core.recording import Recording
 from graphprof.discovery.nodes import Found
 from graphprof.oneshot.deferral import deferring
 from graphprof.oneshot.meta import is_on_meta
-from graphprof.oneshot.randomness import OtherThreads, rewinding
+from graphprof.oneshot.randomness import rewinding
 from graphprof.oneshot.stated import Wanted
 from graphprof.oneshot.tape import IS_SUPPORTED, NO_VALUES, Tape
+from graphprof.oneshot.threads import OtherThreads
 
 # Putting an op off takes as long as ten million MACs, and the first one imports torch._dynamo, which takes seconds.
 _LARGE_MACS, _WORTH_AN_IMPORT = 3e9, 30
