@@ -28,6 +28,7 @@ FIRST_ITEM = 1 << 6  # The step that yielded a stream's first item.
 CUT = 1 << 7  # A piece of a span that was still open when its run was folded.
 FLUSH = 1 << 8  # graphprof's own work inside a run. The fold takes that time out.
 UNTIMED = 1 << 9  # It only serves as a parent, and is never folded.
+LABELLED = 1 << 10  # It has a label in the trace of the user's torch.profiler. Its state ends that.
 
 
 class Track(Struct, frozen=True, gc=False):
@@ -72,6 +73,7 @@ class Run(Struct, gc=False):
 
     id: int
     listener: Listener | None = None
+    is_labelled: bool = False  # torch.profiler was recording when it began.
 
 
 class Span(Struct, gc=False, eq=False):

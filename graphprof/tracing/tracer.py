@@ -19,6 +19,7 @@ from graphprof.tracing.shapes import describe_arguments
 from graphprof.tracing.span import (
     ASYNC,
     FLUSH,
+    LABELLED,
     NEW_TRACK,
     NO_TRACK,
     OPEN,
@@ -36,6 +37,7 @@ from graphprof.tracing.tracks import current_track
 from graphprof.tracing.unlinked import UnlinkedCalls
 
 next_id = count(1).__next__
+_MORE_AT_END = ROOT | UNTIMED | LABELLED
 _tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
 _listening: list[Tracer] = []  # An entry for each open block with a listener.
 
@@ -54,6 +56,8 @@ class Tracer:
         self.before_request: Callable[[], None] | None = None
         self.after_request: Callable[[], None] | None = None
         self.after_fork: Callable[[], None] | None = None
+        # Begins a node's label in torch.profiler's trace, if it is to have one, and gives what ends it.
+        self.label: Callable[[int], Callable[[], None] | None] | None = None
         # Where one run at a time is all the traffic, work that reaches a worker through a queue must be its.
         self.one_run_at_a_time = False
         self._latest_root = self.idle
@@ -64,7 +68,7 @@ class Tracer:
 
     def stop(self) -> None:
         """Start no more spans."""
-        self.active, self.before_request, self.after_fork = False, None, None
+        self.active, self.before_request, self.after_fork, self.label = False, None, None, None
         self.unlinked.request = None
 
     def start(
@@ -103,6 +107,9 @@ class Tracer:
                 return None
             run = previous.run if step and previous and previous.flags & ROOT else Run(next_id(), listener)
             flags |= ROOT
+            run.is_labelled = not listener and self._torch and self._torch.autograd.profiler._is_profiler_enabled
+            if run.is_labelled:  # On routes of their own, which remember no decision, its calls all come here.
+                route = route.with_method("")
         if listener:
             flags |= UNTIMED
         elif (flags & ASYNC or track.thread != get_ident()) and (own := current_track(track, self.host)) is not track:
@@ -119,6 +126,8 @@ class Tracer:
             self.unlinked.on_start(site, span)
         if listener:
             listener.on_start(span, args, kwargs, previous if step else None)
+        elif run.is_labelled and (label := self.label) and (end_label := label(site.node)):
+            span.state, span.flags = end_label, span.flags | LABELLED
         if self.one_run_at_a_time and flags & ROOT:
             self._latest_root = span
         return span
@@ -146,7 +155,7 @@ class Tracer:
         route = self.paths.route(parent.route, site, shapes)
         # A root model inside another call is a request too, and must not pass `start` by.
         always_decided = self.one_run_at_a_time if parent.route.site is None else site.is_root
-        is_ordinary = is_new and not (self._shapes or always_decided)
+        is_ordinary = is_new and not (self._shapes or always_decided or parent.run.is_labelled)
         if is_ordinary and all(span.route.node != site.node for span in parent.lineage()):
             parent.route.children[site] = route  # No later call from here needs a decision.
         return route
@@ -183,7 +192,7 @@ class Tracer:
             span.end = clock() if clock is self.host else clock(result)  # type: ignore[call-arg]
         self.restore(span, token)
         is_last_step = span.flags & (RESUMED | SUSPENDED) == RESUMED
-        if is_last_step or span.flags & (ROOT | UNTIMED) or span.batch or len(self.log.spans) > FLUSH_INSIDE_RUN:
+        if is_last_step or span.flags & _MORE_AT_END or span.batch or len(self.log.spans) > FLUSH_INSIDE_RUN:
             self.after_end(span, result)
 
     def restore(self, span: Span, token: Token[Span] | None) -> None:
@@ -195,6 +204,8 @@ class Tracer:
 
     def after_end(self, span: Span, result: object) -> None:
         """All else that is due when a span has ended. Usually nothing is, if it has no flags."""
+        if span.flags & LABELLED:
+            cast(Callable[[], None], span.state)()
         if span.whole and not span.flags & SUSPENDED:
             span.whole.end = 0
         if span.batch and isinstance(batch := span.batch, Batch):
