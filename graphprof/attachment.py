@@ -23,6 +23,7 @@ from graphprof.discovery.watch import Watch
 from graphprof.options import Options
 from graphprof.patching import queues, threads
 from graphprof.patching.compilers import guarded_classes, hide_from_torchscript
+from graphprof.patching.labels import begin_label
 from graphprof.patching.overhead import recording_costs
 from graphprof.patching.process import lock, raise_recursion_limit
 from graphprof.patching.registrations import when_weights_are_made
@@ -69,7 +70,7 @@ class Attachment:
             self._undo.callback(threads.follow(self.tracer))
             self._undo.callback(queues.follow(self.tracer))
             self._undo.callback(hide_from_torchscript())
-        self.tracer.after_fork = self._forget_meter
+        self.tracer.after_fork, self.tracer.label = self._forget_meter, self._label
 
     @classmethod
     def of(cls, model: object, options: Options) -> Attachment:
@@ -161,6 +162,10 @@ class Attachment:
             # The request must go on, even if another thread is changing the model or a new part cannot be patched.
             with suppress(RuntimeError, TypeError, ValueError):
                 self.catch_up(set(changed))
+
+    def _label(self, index: int) -> Callable[[], None] | None:
+        node = self.catalog.nodes[index]
+        return None if node.level else begin_label(node.name)
 
     def _forget_meter(self) -> None:
         self._meter = self._explanations = None
