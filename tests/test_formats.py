@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import graphprof
-from graphprof.render.formats import FORMATS
+from graphprof.render.formats import every_format
 
 ON_ONE_LINE = [name.replace("\n", "\\n") for name in AWKWARD_NAMES]
 
@@ -132,7 +132,7 @@ def test_bad_formats_and_options(table, tmp_path, call, message):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+@pytest.mark.parametrize("form", every_format(), ids=lambda form: form.name)
 def test_every_format_is_reached_by_its_name_and_its_suffixes(form, program, tmp_path):
     if form.kind == "diagram":
         program("dot")

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 from typing import Literal
-
-from tabulate import tabulate_formats
 
 from graphprof.core import storage
 from graphprof.core.errors import check_choice, unknown
@@ -85,16 +83,20 @@ FORMATS = [
     Format("pdf", "diagram", diagrams.pdf, (".pdf",), ("width",), file_only=True),
     Format("png", "diagram", partial(diagrams.image, form="png"), (".png",), file_only=True),
 ]
-FORMATS += [_tabulate(name) for name in tabulate_formats if all(form.name != name for form in FORMATS)]
 
 
-def _of_kinds(kinds: Collection[Kind]) -> Iterable[Format]:
-    return (form for form in FORMATS if form.kind in kinds)
+def every_format() -> list[Format]:
+    """With tabulate's. It is imported only for those, since that would be a fifth of a command's time."""
+    from tabulate import tabulate_formats
+
+    return [*FORMATS, *(_tabulate(name) for name in tabulate_formats if all(form.name != name for form in FORMATS))]
 
 
 def named(name: str, kinds: Collection[Kind], argument: str = "format") -> Format:
     """`argument` is what an error calls the name."""
-    by_name = {form.name: form for form in _of_kinds(kinds) if not form.file_only}
+    is_own = any(form.name == name and form.kind in kinds and not form.file_only for form in FORMATS)
+    forms = FORMATS if is_own else every_format()
+    by_name = {form.name: form for form in forms if form.kind in kinds and not form.file_only}
     check_choice(argument, name, by_name)
     return by_name[name]
 
@@ -102,8 +104,8 @@ def named(name: str, kinds: Collection[Kind], argument: str = "format") -> Forma
 def for_file(path: FilePath, kinds: Collection[Kind]) -> Format:
     """By the longest suffix that fits. Where two kinds share a suffix, the first listed has it."""
     by_suffix: dict[str, Format] = {}
-    for form in _of_kinds(kinds):
-        for suffix in form.suffixes:
+    for form in FORMATS:
+        for suffix in form.suffixes if form.kind in kinds else ():
             by_suffix.setdefault(suffix, form)
     file = PurePath(os.fspath(path).lower())
     if not (fitting := [suffix for suffix in by_suffix if file.name.endswith(suffix)]):

@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tabulate import tabulate
-
 from graphprof.render.cells import LONE_UNDERSCORE, Numbers, as_sheet_text, format_rows, header_of, printable
 from graphprof.views.grid import Grid
 
@@ -68,6 +66,8 @@ _WIDE = 8  # Columns of figures.
 
 
 def through_tabulate(grid: Grid, tablefmt: str, **options: Any) -> str:
+    from tabulate import tabulate
+
     numbers = Numbers(**{key: options.pop(key) for key in Numbers._fields if key in options})
     escape = _MARKUP.get(tablefmt, printable)
     is_markdown = tablefmt in _MARKDOWN
