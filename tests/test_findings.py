@@ -16,6 +16,7 @@ from rich.console import Console
 import graphprof
 from graphprof.core.recording import (
     Explanation,
+    Gap,
     Generations,
     Metering,
     Node,
@@ -163,6 +164,22 @@ def test_at_most_five_largest_first():
     assert found(report, "node") == [(name,) for name in "gfedc"]
 
 
+def test_one_stage_does_not_take_every_place():
+    large = Call("large", compute=20, memory=19, waiting=18, sorting=17, python=15)
+    assert found(made_up(plain("app", [large, Call("small", compute=11)])), "share_pct") == [(20,), (19,), (18,), (11,)]
+
+
+def test_ops_that_were_not_metered_are_not_called_slow():
+    recording = made_up(Call("net", compute=9))._recording
+    unmetered = replace(recording, paths=(replace(recording.paths[0], metering=Metering()),), metered_runs=0)
+    assert "is in ops, mostly mm. A run inside profiler.metering()" in graphprof.Report(unmetered).findings[0].text
+
+
+def test_times_in_doubt_give_shares_in_doubt():
+    report = made_up(Call("net", compute=9), gaps=(Gap("cached_answer", "net", "In doubt.", (), ("time",)),))
+    assert report.findings[0].text.startswith("net: about 100% of the latency")
+
+
 def test_what_the_run_did_not_wait_for_is_no_finding():
     report = made_up(plain("app", [Call("long", waiting=50), Call("short", compute=45, beside=True)]))
     assert found(report) == [("long", "waiting", 100)]
@@ -184,7 +201,7 @@ def blocks(prefix, **mlp):
 def test_repeated_blocks_are_one_finding():
     report = made_up(Call("net", [blocks("h", compute=9), Call("head", python=20)]))
     assert found(report) == [("h", "compute", 72), ("head", "python", 20)]
-    assert "72% of the latency, mostly in h.0..7.mlp (x8), is" in report.findings[0].text
+    assert "72% of the latency, chiefly in h.0..7.mlp (x8), is" in report.findings[0].text
 
 
 def test_a_stage_is_named_unless_one_distinct_layer_has_the_cause():
@@ -264,7 +281,7 @@ def test_loops_that_a_batch_would_not_help(root):
 def test_reports_that_were_not_explained_give_what_they_can():
     assert found(made_up(loop(), explained=False)) == [("scorer", "overhead", 70)]
     (counted,) = made_up(loop(weights=150), explained=False, timed=False).findings
-    assert counted.share_pct is None and "50% of the work in FLOPs" in counted.text
+    assert counted.share_pct is None and "50% of the counted work" in counted.text
     assert made_up(plain("app", [Call("slow", waiting=99)]), explained=False).findings == ()
 
 

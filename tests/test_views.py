@@ -165,7 +165,7 @@ def test_units():
 
 @pytest.mark.parametrize("view", ["tree", "flat"])
 def test_a_metric_that_says_it_sums_does(view):
-    report = graphprof.profile(Residual(), torch.ones(1, 4), warmup=0, repeats=3)
+    report = graphprof.explain(Residual(), torch.ones(1, 4), warmup=0, repeats=3)
     # The totals count only the root's calls.
     summed = [id for id, metric in METRICS.items() if metric.adds == "sum" and id != "calls"]
     table = report.table(view, summed).to_dict()

@@ -31,6 +31,6 @@ def _largest_first(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def headline(analysis: Analysis, findings: Sequence[Finding]) -> list[str]:
-    """The sentences that open a summary. Where no time has a known cause, the first says where the cost is."""
-    is_explained = findings and Latency(analysis).is_explained
-    return list(filter(None, ["" if is_explained else Outline(analysis).finding(), *(one.text for one in findings)]))
+    """The sentences that open a summary. Unless findings cover most of the time, the first says where the cost is."""
+    is_covered = sum(finding.share_pct or 0 for finding in findings) > 50
+    return list(filter(None, ["" if is_covered else Outline(analysis).finding(), *map(str, findings)]))

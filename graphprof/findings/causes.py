@@ -12,9 +12,11 @@ from graphprof.core.recording import Generations
 from graphprof.core.roofline import Cause, OpSplit
 from graphprof.findings.latency import NO_ROOF, Finding, Latency
 from graphprof.findings.places import Place, Places
+from graphprof.views.entries import Entry
 from graphprof.views.units import human
 
 _MOST, _NEARLY_ALL = 0.5, 0.8
+_OF_A_STAGE = 3
 _SLOW_DTYPE = 2  # Times slower than float32.
 
 
@@ -103,6 +105,8 @@ def _waiting(case: Case) -> tuple[str, str]:
 def _no_roof(case: Case) -> tuple[str, str]:
     if not case.ops:
         return "computing outside torch", "That runtime's own profiler can say more"
+    if not any(case.latency.analysis.metered_calls[path] for path in case.place.paths):
+        return f"in ops, {case.main_ops()}", "A run inside profiler.metering() would show what bounds them"
     return f"in large ops that no roof explains, {case.main_ops()}", "Another algorithm, dtype or layout usually helps"
 
 
@@ -119,15 +123,17 @@ _WORDS: dict[str, Callable[[Case], tuple[str, str]]] = {
 def bottlenecks(latency: Latency) -> list[Finding]:
     if not latency.is_explained:
         return []
-    places, found = Places(latency), []
+    places, stages = Places(latency), dict[Entry, list[Finding]]()
     for name, words in _WORDS.items():
         for place in places.of(name):
             stage = [latency.paths[path] for path in place.stage.paths]
             timed, metered = (add_up([getattr(p, part).generations for p in stage]) for part in ("timing", "metering"))
             evidence, remedy = words(Case(latency, place, list(latency.ops(place.paths, name)), timed, metered))
             share = latency.take(place.paths, [name])
-            where = f", mostly in {place.inside}," if place.inside else ""
+            where = f", chiefly in {place.inside}," if place.inside else ""
             cause = "compute" if name == NO_ROOF else cast(Cause, name)
             text = f"{place.node}: {latency.words(share)}{where} is {evidence}. {remedy}."
-            found.append(Finding(place.node, cause, share, text))
-    return found
+            stages.setdefault(place.stage, []).append(Finding(place.node, cause, share, text))
+    # Any large model has some of every cause, and the other stages deserve their place.
+    by_stage = [sorted(found, key=lambda finding: -(finding.share_pct or 0)) for found in stages.values()]
+    return [finding for found in by_stage for finding in found[:_OF_A_STAGE]]

@@ -12,6 +12,7 @@ from graphprof.core.roofline import CALL_NS, Cause, OpSplit, Roofs, split_ops, s
 
 Kind = Literal["bottleneck", "loop", "padding", "autograd", "training"]
 LEAST_PCT = 10  # A smaller share is not worth a finding.
+_LAYER_NS = 10_000  # About what the Python in a call of a torch module costs, on either side of it.
 NO_ROOF, UNKNOWN = "unexplained", "unknown"  # Beside the causes: ops that no roof explains, and calls never explained.
 
 
@@ -40,7 +41,8 @@ class Latency:
         self.is_known = self.is_explained or analysis.root_ns > 0
 
     def words(self, pct: float) -> str:
-        return f"{pct:.0f}% of the {'latency' if self.analysis.root_ns else 'explained time'}"
+        about = "about " * bool(self.analysis.marks.of_whole("time"))
+        return f"{about}{pct:.0f}% of the {'latency' if self.analysis.root_ns else 'explained time'}"
 
     def left(self, paths: Iterable[int], causes: Collection[str] | None = None) -> float:
         """The share that no finding has taken yet."""
@@ -81,9 +83,9 @@ class Latency:
             if path.explanation.calls and at not in analysis.apart:
                 split = split_path(path, self.roofs)
                 parts.update({name: getattr(split, name) for name in split.__struct_fields__ if name != "at_roof"})
-                calls = sum(op.calls for op in path.explanation.ops)
-                calls += layer_calls[at] + sum(layer_calls[child] for child in analysis.children[at])
-                calling = min(split.python, CALL_NS * calls)
+                ops = sum(op.calls for op in path.explanation.ops)
+                layers = layer_calls[at] + sum(layer_calls[child] for child in analysis.children[at])
+                calling = min(split.python, CALL_NS * ops + _LAYER_NS * layers)
                 parts["python"] -= calling
                 parts["overhead"] += calling
             divided.append({cause: ns for cause, ns in parts.items() if ns > 0})
@@ -96,6 +98,14 @@ class Latency:
         times = [sum(parts.values()) for parts in self._explained_ns]
         whole = sum(times) or 1
         return [100 * ns / whole for ns in times]
+
+    @cached_property
+    def inclusive(self) -> list[float]:
+        """Each path's share with all that it called. Where nothing was timed, that of the FLOPs."""
+        analysis = self.analysis
+        if self.is_known:
+            return [part / 1e6 for part in analysis.call_tree.sum_below(round(1e6 * pct) for pct in self._shares)]
+        return [100 * flops / (analysis.whole.flops or 1) for flops in analysis.flops_below]
 
     @cached_property
     def _pct_per_ns(self) -> list[float]:

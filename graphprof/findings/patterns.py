@@ -34,14 +34,12 @@ def _finding(
     latency: Latency, paths: Sequence[int], causes: Sequence[str] | None, cause: Cause, kind: Kind, text: str
 ) -> Iterator[Finding]:
     """If the calls have enough of the latency or, where nothing was timed, of the FLOPs."""
-    below, name, analysis = latency.below(paths), latency.name(paths[0]), latency.analysis
+    below, name = latency.below(paths), latency.name(paths[0])
     if latency.is_known and latency.left(below, causes) >= LEAST_PCT:
         share = latency.take(below, causes)
         yield Finding(name, cause, share, f"{name}: {latency.words(share)} {text}", kind)
-    elif not latency.is_known:
-        flops_pct = 100 * sum(analysis.flops_below[path] for path in paths) / (analysis.whole.flops or 1)
-        if flops_pct >= LEAST_PCT:
-            yield Finding(name, cause, None, f"{name}: {flops_pct:.0f}% of the work in FLOPs {text}", kind)
+    elif not latency.is_known and (flops_pct := sum(latency.inclusive[path] for path in paths)) >= LEAST_PCT:
+        yield Finding(name, cause, None, f"{name}: {flops_pct:.0f}% of the counted work {text}", kind)
 
 
 def loops(latency: Latency) -> Iterator[Finding]:
@@ -64,6 +62,8 @@ def _is_loop(latency: Latency, path: int) -> bool:
     """Whether a model is called for one item after another, and would gain from a batch."""
     analysis = latency.analysis
     metering, parent, node = analysis.meterings[path], analysis.parent_of[path], analysis.node_of[path]
+    if latency.inclusive[path] < 1:  # Most paths end here.
+        return False
     if analysis.items.of_call(path) != 1 and not _VECTOR.fullmatch(metering.input_shape):
         return False
     # Python values cannot be followed. There the sign is a call for each item of what the caller was given or fetched.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphprof.core.analysis import Analysis
 from graphprof.findings.latency import LEAST_PCT, Latency
 from graphprof.views import budget, entries, folding
 from graphprof.views.entries import Entry
@@ -25,12 +24,12 @@ class Places:
 
     def __init__(self, latency: Latency) -> None:
         self._latency, analysis = latency, latency.analysis
-        self._tops = entries.build(analysis, once=True, idle=False)
-        everything = entries.walk(self._tops)
+        tops = entries.build(analysis, once=True, idle=False)
+        everything = entries.walk(tops)
         entries.shorten_labels(everything)
         entries.weigh(analysis, everything)
-        folding.fold(analysis, everything, self._tops, room=budget.MAX_ROWS)
-        self._entries = entries.walk(self._tops)
+        folding.fold(analysis, everything, tops, room=budget.MAX_ROWS)
+        self._entries = entries.walk(tops)
         self._parents = {child: entry for entry in self._entries for child in entry.children}
         self._totals = self._shares(None)
 
@@ -46,12 +45,12 @@ class Places:
         """One for each stage in which the cause has a share worth telling."""
         shares = self._shares(cause)
         for stage in self._entries:
-            if (stage.is_stage or stage in self._tops) and shares[stage] >= LEAST_PCT:
+            if (stage.is_stage or stage not in self._parents) and shares[stage] >= LEAST_PCT:
                 chain = [stage]
                 for entry in chain:
                     chain += [layer for layer in _layers(entry) if shares[layer] >= _NEARLY_ALL * shares[stage]]
                 # What is mostly the deepest gives the better known name, but the root's is no news.
-                deepest, named = chain[-1], chain[stage in self._tops and len(chain) > 1 :]
+                deepest, named = chain[-1], chain[stage not in self._parents and len(chain) > 1 :]
                 chosen = next(entry for entry in named if self._totals[deepest] >= _MOST * self._totals[entry])
                 if shares[chosen] < LEAST_PCT:
                     chosen = stage
@@ -61,7 +60,7 @@ class Places:
 
     def _node(self, entry: Entry) -> str:
         """Repeats go by the name of the list that holds them, or else of their caller."""
-        analysis: Analysis = self._latency.analysis
+        analysis = self._latency.analysis
         while len(entry.nodes) > 1 and entry in self._parents:
             parent, holder = self._parents[entry], entry.name.replace("..", "").rpartition(".")[0]
             if len(parent.nodes) == 1 and holder in analysis.by_name:
