@@ -8,6 +8,7 @@ import warnings
 
 import accuracy
 import calls
+import findings
 import gpu
 import inputs
 import latency
@@ -27,6 +28,7 @@ PARTS = {
     "summary": models.summary,
     "stopwatch": latency.against_a_stopwatch,
     "latency": latency.against_torchmeter,
+    "findings": findings.first_findings,
     "gpu": gpu.check_all,
     "scale": scale.operations,
     "commands": scale.commands,
