@@ -1,7 +1,11 @@
 """Work is counted in function calls, which no load on the machine changes."""
 
 import random
+import subprocess
 import sys
+import threading
+import time
+from contextlib import closing
 
 import pytest
 import torch
@@ -9,6 +13,7 @@ from helpers import FakeClock, Model, record
 from torch import nn
 
 import graphprof
+from graphprof.remote.exporter import Exporter
 
 
 def calls_in(work):
@@ -112,3 +117,41 @@ def test_a_comparison_does_not_read_each_of_many_slight_layers(clock):
     assert graphprof.compare(reports, by="node").to_dict()["name"] == ["Model", "slow"]
     notable, every = (calls_in(lambda: graphprof.compare(reports, by="node", max_rows=rows)) for rows in (48, None))  # noqa: B023
     assert notable < every / 4
+
+
+def test_showing_and_comparing_an_ordinary_model_imports_no_large_library(tmp_path):
+    measured(repeated(80)).save(tmp_path / "report.json")
+    code = """
+import sys, graphprof
+report = graphprof.load(sys.argv[1])
+print(report, graphprof.compare({"a": report, "b": report}), graphprof.compare({"a": report, "b": report}, by="node"))
+assert not {"networkx", "numpy", "torch"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "report.json"], check=True, capture_output=True)
+
+
+@pytest.fixture
+def exporter(clock):
+    with graphprof.Profiler(Model(clock)) as profiler:
+        options = profiler._attachment.options
+    with closing(Exporter(Model(clock), "worker", options)) as exporter:
+        yield exporter
+
+
+def test_an_exporter_keeps_its_timer_when_the_expiry_is_put_off(exporter):
+    threads, expired = set(), threading.Event()
+    for _ in range(20):
+        exporter.expire(3600, expired.set)
+        threads.add(exporter._timer)
+    exporter.close()
+    assert len(threads) == 1
+    threads.pop().join()
+    assert not expired.is_set()
+
+
+def test_an_expiry_that_was_put_off_comes_at_its_new_time(exporter):
+    expired, start = threading.Event(), time.monotonic()
+    exporter.expire(0.05, lambda: None)
+    exporter.expire(0.2, expired.set)
+    assert expired.wait(120)
+    assert time.monotonic() - start >= 0.2

@@ -72,7 +72,7 @@ def _never_entered(sums: Sums) -> list[Gap]:
     """A root whose work is done in sections or stages has no need to be entered."""
     recording = sums.recording
     roots = [root for root in recording.roots if not sums.paths_of[root]]
-    if roots and any(sums.node_of[path] not in recording.roots for path in sums.root_paths):
+    if roots and {sums.node_of[path] for path in sums.root_paths}.difference(recording.roots):
         parts = {sums.node_of[path] for path in sums.apart_paths}
         above = reachable(parts, ((child, parent) for parent, child in sums.edges)) if parts else set()
         roots = [root for root in roots if root in above]

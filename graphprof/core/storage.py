@@ -31,7 +31,7 @@ class _File(Recording, frozen=True, kw_only=True):
 
 
 def dumps(recording: Recording) -> str:
-    fields = {key: value for key, value in asdict(recording).items() if value != _DEFAULTS.get(key, ...)}
+    fields = {key: value for key, value in asdict(recording).items() if value != _DEFAULTS[key]}
     document = {"format": "graphprof", "version": VERSION, **fields}
     with suppress(UnicodeError):
         return msgspec.json.encode(document, enc_hook=_plain_text).decode("ascii") + "\n"
@@ -53,20 +53,16 @@ def loads(data: str | bytes) -> Recording:
         if fields.pop("format") == "graphprof" and 1 < fields.pop("version") <= VERSION:
             _check(recording := Recording(**fields))
             return recording
-    document = parse(data)
-    return tvm.from_tvm(document) if tvm.is_tvm(document) else decode(document)
-
-
-def parse(data: str | bytes) -> object:
     try:
-        return json.loads(data)
+        document = json.loads(data)
     except RecursionError:
         raise ValueError("the JSON is nested too deeply to be a report") from None
     except ValueError as error:
         raise ValueError(f"not JSON, or cut short: {error}") from None
+    return tvm.from_tvm(document) if tvm.is_tvm(document) else _decode(document)
 
 
-def decode(document: object) -> Recording:
+def _decode(document: object) -> Recording:
     if not isinstance(document, dict) or document.get("format") != "graphprof":
         raise ValueError('not a graphprof report: it lacks "format": "graphprof"')
     version = document.get("version")

@@ -8,14 +8,13 @@ from itertools import count
 from typing import TypeVar
 
 from graphprof.core.errors import check_count
-from graphprof.views.entries import Entry
+from graphprof.views.entries import NEARLY_ALL, Entry
 from graphprof.views.folding import combine
 
 MAX_ROWS = 48
 Item = TypeVar("Item")
 _SLIGHT = 0.01  # In a flat view, siblings that weigh less together get no row.
 _HEAVY = 0.25  # An entry that weighs more is opened, however light each of its many children is.
-_NEARLY_ALL = 0.9
 
 
 def check_max_rows(max_rows: int | None) -> None:
@@ -50,7 +49,7 @@ def _skip_wrappers(tops: list[Entry]) -> None:
             while entry.children and entry.repeats == 1:
                 main = max(entry.children, key=lambda child: child.weight)
                 others = sum(child.weight for child in entry.children) - main.weight
-                if main.weight <= _NEARLY_ALL * max(entry.weight, main.weight + others):
+                if main.weight <= NEARLY_ALL * max(entry.weight, main.weight + others):
                     break
                 if main.prefix:
                     main.prefix, main.label = entry.prefix, f"{entry.label}.{main.label}"

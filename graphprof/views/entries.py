@@ -12,6 +12,7 @@ from graphprof.core.recording import OpCount
 
 Kind = Literal["node", "op", "rest"]  # "rest" stands for the siblings that were left out.
 Step = TypeVar("Step")
+NEARLY_ALL = 0.9  # A part that has this much of a whole can stand for it.
 
 
 class Entry(Struct, eq=False, gc=False):

@@ -8,15 +8,25 @@ from itertools import groupby
 from operator import attrgetter
 
 from graphprof.core.analysis import Analysis
-from graphprof.views.entries import Entry
+from graphprof.views.entries import NEARLY_ALL, Entry, build, shorten_labels, walk, weigh
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,17})", re.DOTALL)
 _INNER = re.compile(r"(?<![0-9])(?<!\.\.)(?:0|[1-9][0-9]{0,17})(?=\.[^.])")
 _STRUCTURE = attrgetter("label", "structure")
 _LONGEST_PATTERN = 6
 FEW_STAGES = 16
-_NEARLY_ALL = 0.9
 _OUTLIER_SHARE, _OUTLIER_FACTOR = 0.05, 4
+
+
+def node_tree(analysis: Analysis, room: int | None) -> list[Entry]:
+    """The tops of a tree that has each called node once, weighed. Unless `room` is None, it is folded."""
+    tops = build(analysis, once=True, idle=False)
+    everything = walk(tops)
+    shorten_labels(everything)
+    weigh(analysis, everything)
+    if room is not None:
+        fold(analysis, everything, tops, room=room)
+    return tops
 
 
 def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry], *, room: int = 0) -> None:
@@ -31,7 +41,7 @@ def fold(analysis: Analysis, entries: list[Entry], tops: list[Entry], *, room: i
     for entry in pending:
         if len(entry.children) > 1 and not (keeps_stages and all(child.is_stage for child in entry.children)):
             is_top = entry in roots
-            is_whole = is_top or (entry.weight > _NEARLY_ALL and entry.repeats == 1)
+            is_whole = is_top or (entry.weight > NEARLY_ALL and entry.repeats == 1)
             if is_whole and len(entry.children) <= FEW_STAGES:  # These fold only if they are also of one size.
                 for child in entry.children:
                     size = analysis.weights.params_below[child.nodes[0]]

@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"([0-9]{1,18})")
 _SLIGHT_STAGE, _SLIGHT_LAYER = 0.005, 0.02  # Changes in time, as parts of a run.
 _NEGLIGIBLE = 0.001  # What takes less of a run, before and after, cannot have changed by that much.
 _MINOR = 0.1  # A layer's change, as a part of the largest.
-_ALIKE, _NEARLY_ALL = 0.3, 0.9
+_ALIKE = 0.3
 _OUTLIER_FACTOR, _LISTED = 4, 4
 
 
@@ -207,7 +207,7 @@ def _needed(chosen: Sequence[tuple[Difference, int]], least_stage: float) -> lis
     for at, (one, above) in reversed(list(enumerate(chosen))):
         if one.is_stage and at not in inside and above >= 0 and not (one.changed and one.impact >= least_stage):
             continue
-        if above < 0 or one.is_stage or at not in inside or inside[at] <= _NEARLY_ALL * one.impact:
+        if above < 0 or one.is_stage or at not in inside or inside[at] <= entries.NEARLY_ALL * one.impact:
             kept.add(at)
         inside[above] = inside.get(above, 0) + one.impact
     rows, depth_below = [], {-1: 0}

@@ -16,6 +16,7 @@ from graphprof.core.recording import NO_PARENT
 from graphprof.core.totals import Results
 from graphprof.core.words import some
 from graphprof.views import captions
+from graphprof.views.entries import NEARLY_ALL
 from graphprof.views.grid import METRIC_HEADINGS, Grid, Heading, Row
 from graphprof.views.style import Style
 
@@ -25,7 +26,6 @@ _TIME = METRIC_HEADINGS["mean_s"]._replace(header="Mean latency")  # Medians wou
 _METRICS = {"time": _TIME, **{id: METRIC_HEADINGS[id] for id in ("macs", "flops", "params")}}
 _SHARE = Heading("share", "Share", "%")
 _SLIGHT = 0.005
-_NEARLY_ALL = 0.9
 
 
 class Bar(NamedTuple):
@@ -145,9 +145,9 @@ def _wrapper(analysis: Analysis, paths: Sequence[int]) -> int | None:
         is_layer = analysis.weighed and node not in analysis.stages
         if len(called) == 1:
             return node
-        if is_layer and analysis.weights.params_below[node] > _NEARLY_ALL * whole.size("params"):
+        if is_layer and analysis.weights.params_below[node] > NEARLY_ALL * whole.size("params"):
             return node
-        if is_layer and analysis.share(node, analysis.paths_of[node]).flops > _NEARLY_ALL * whole.flops:
+        if is_layer and analysis.share(node).flops > NEARLY_ALL * whole.flops:
             return node
     return None
 

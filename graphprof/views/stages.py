@@ -5,13 +5,13 @@ from __future__ import annotations
 from graphprof.core.analysis import Analysis, Share
 from graphprof.core.marks import Mark, mark_of_ratio
 from graphprof.core.metrics import METRICS, Metric, percent
-from graphprof.views import budget, entries, folding, nodes
-from graphprof.views.entries import Entry
+from graphprof.views import budget, folding, nodes
+from graphprof.views.entries import NEARLY_ALL, Entry
 from graphprof.views.footer import MARK_WORDS
 from graphprof.views.nodes import Line
 
 _FEW_BLOCKS, _MOST_BLOCKS, _SLIGHT_BLOCK = 6, 10, 0.01
-_RIVAL, _MOST, _NEARLY_ALL = 0.25, 0.5, 0.9
+_RIVAL, _MOST = 0.25, 0.5
 _PARTS, _SLIGHT_PART_PCT = 2, 10  # Of those that the sentence names.
 
 
@@ -20,13 +20,7 @@ class Outline:
 
     def __init__(self, analysis: Analysis, fold: bool | None = None) -> None:
         self._analysis = analysis
-        tops = entries.build(analysis, once=True, idle=False)
-        everything = entries.walk(tops)
-        entries.shorten_labels(everything)
-        entries.weigh(analysis, everything)
-        if fold is not False:
-            folding.fold(analysis, everything, tops, room=0 if fold else budget.MAX_ROWS)
-
+        tops = folding.node_tree(analysis, None if fold is False else 0 if fold else budget.MAX_ROWS)
         self._layers: dict[Entry, list[Entry]] = {}  # What is hidden in each row.
         pending = list(tops)
         for stage in pending:
@@ -101,7 +95,7 @@ def _main_blocks(whole: Entry, layers: list[Entry]) -> list[Entry]:
     """A backbone or a wrapper gives its place to the layers in it. Repeats stay whole, as do encoder and decoder."""
     blocks = list(layers)
     while large := [block for block in blocks if block.children and block.weight > _RIVAL * whole.weight]:
-        main, least = large[0], (_MOST if whole.is_stage else _NEARLY_ALL) * whole.weight
+        main, least = large[0], (_MOST if whole.is_stage else NEARLY_ALL) * whole.weight
         inside = sum(child.weight for child in main.children)
         if len(large) > 1 or main.repeats > 1 or main.weight <= least or inside <= _MOST * main.weight:
             break
