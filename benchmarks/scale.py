@@ -23,6 +23,7 @@ import graphprof
 
 NODES = 500
 X = torch.ones(1, 4)
+ROOFS = {"flops_per_s": 1e11, "bytes_per_s": 1e10}
 TABLE_FORMATS = ("text", "github", "latex_booktabs", "html", "csv")
 
 
@@ -179,12 +180,12 @@ def processor_seconds(work):
     return spent
 
 
-def growth(small, large, measure=processor_seconds):
+def growth(small, large):
     """For each name, the larger work's milliseconds and how many times the smaller's that is."""
     cells = {}
     for name in small:
-        less = min(measure(small[name]) for _ in range(2))
-        more = measure(large[name])
+        less = min(processor_seconds(small[name]) for _ in range(2))
+        more = processor_seconds(large[name])
         cells[name] = f"{more * 1e3:,.0f} ({more / less:.0f}x)"
     return cells
 
@@ -201,9 +202,30 @@ def nodes(folder):
     show_columns(columns, f"ms at {10 * NODES:,} nodes (over {NODES:,})")
 
 
+def of_explaining(model):
+    explain = partial(graphprof.explain, model, X, warmup=0, repeats=1, roofs=ROOFS)
+    report = explain()
+    views = ("tree", "ops", "python")
+    return {
+        "explain()": explain,
+        "findings": lambda: fresh(report).findings,
+        **{f"{view} view": lambda view=view: str(fresh(report).table(view)) for view in views},
+        "each op": lambda: fresh(report).table("ops", fold=False, max_rows=None),
+        "roofline plot": lambda: fresh(report).plot("roofline"),
+        "page": lambda: fresh(report).render("page"),
+        "merge two": lambda: graphprof.merge([report, report]),
+    }
+
+
+def explaining():
+    shapes = (distinct, wide, deep, ops)
+    columns = {shape.__name__: growth(of_explaining(shape(200)), of_explaining(shape(2_000))) for shape in shapes}
+    show_columns(columns, "ms at 2,000 explained nodes (over 200)")
+
+
 class Step:
     def __call__(self, x):
-        return x
+        time.sleep(0)  # Another thread may run, so that calls overlap.
 
     async def predict(self, x):
         await asyncio.sleep(0)
@@ -319,6 +341,7 @@ def operations():
         nodes(folder)
         traffic(folder)
     replicas()
+    explaining()
 
 
 def commands():
