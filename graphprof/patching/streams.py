@@ -98,6 +98,7 @@ class Stream:
             or (parent.whole or parent).end != OPEN
             or (flags and current_track(track, tracer.host) is not track)
             or not tracer.active
+            or parent.run.is_labelled
         ):
             return None
         span = self._span = self.last = Span(
