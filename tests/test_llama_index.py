@@ -116,6 +116,22 @@ def test_profile_on_a_chat_engine(parts, clock, method):
     assert (net_seconds(report), report.totals.total_s) == (CHAT_S, 9)
 
 
+@pytest.mark.parametrize("kind", ["Memory", "ChatMemoryBuffer"])
+@pytest.mark.parametrize("earlier", [0, 12])
+def test_every_run_of_a_chat_has_the_same_prompt_and_the_memory_stays_as_it_was(parts, monkeypatch, kind, earlier):
+    from llama_index.core import memory as memories
+
+    memory, prompts, complete = getattr(memories, kind).from_defaults(token_limit=60), [], Writer.complete
+    engine = parts[0].as_chat_engine(chat_mode="context", memory=memory, **parts[1])
+    for turn in range(earlier):  # Enough for some to be archived.
+        engine.chat(f"Question number {turn}?")
+    before = memory.get_all(), memory.get()
+    monkeypatch.setattr(Writer, "complete", lambda self, text, **_: (prompts.append(text), complete(self, text))[1])
+    report = graphprof.profile(engine, "Which sea?", repeats=2)
+    assert (len(set(prompts)), memory.get_all(), memory.get()) == (1, *before)
+    assert "changed_model" not in [gap.kind for gap in report.totals.gaps]
+
+
 def test_a_chat_that_streams_from_its_own_thread_is_one_run(parts, clock, monkeypatch):
     reading = threading.Event()
     parts[1]["llm"].spend = lambda seconds: (reading.wait(60), clock.spend(seconds))

@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from llama_index.core import Settings
+from llama_index.core.async_utils import asyncio_run
 from llama_index.core.base.response.schema import AsyncStreamingResponse, StreamingResponse
 from llama_index.core.chat_engine.types import StreamingAgentChatResponse
+from llama_index.core.memory import Memory
+from llama_index.core.storage.chat_store.base_db import MessageStatus
 
 from graphprof import register_adapter, register_stream
+from graphprof.discovery.stored import STORES, Store
 
 # An index holds what built it, which no query runs. The retriever has the parts that one does run.
 _NO_STAGES = {"index", "docstore", "callback_manager", "memory", "prompt_helper", "data", "tokenizer_fn"}
@@ -57,6 +61,19 @@ def _follow_chat(response: Any, follow: Callable[[Any], Any]) -> None:
         response.__class__ = _FollowedChatResponse
 
 
+def _read_memory(memory: Any) -> list[Any]:
+    return [(status, memory.get_all(status)) for status in (MessageStatus.ARCHIVED, MessageStatus.ACTIVE)]
+
+
+def _write_memory(memory: Any, messages_by_status: list[Any]) -> None:
+    """The memory's own `set` would drop the archived messages."""
+    memory.reset()
+    for status, messages in messages_by_status:
+        if messages:
+            asyncio_run(memory.sql_store.add_messages(memory.session_id, messages, status=status))
+
+
+STORES[Memory] = Store(_read_memory, _write_memory)
 for _cls, _methods in _ENTRIES.items():
     _entries = [prefix + method for method in _methods.split() for prefix in ("", "a")]
     register_adapter(f"llama_index.{_cls}", entries=_entries, default_method=_entries[0], children=_parts)
