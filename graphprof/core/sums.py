@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from graphprof.core.errors import unknown
 from graphprof.core.forest import Forest
 from graphprof.core.graph import Dag, Edge
+from graphprof.core.record import add_up
 from graphprof.core.recording import NO_PARENT, Explanation, OpCount, Recording
+from graphprof.core.roofline import Roofs, Split, moved_bytes, split_path
 from graphprof.core.runs import run_starters
 from graphprof.core.weights import WeightSums, owned_params
 
@@ -31,6 +33,7 @@ class Cost(Struct, frozen=True, gc=False):
     op_ns: int = 0
     python_ns: int = 0
     wait_ns: int = 0
+    split: Split | None = None  # The same by cause.
 
     @property
     def is_explained(self) -> bool:
@@ -39,6 +42,7 @@ class Cost(Struct, frozen=True, gc=False):
 
 def add_costs(costs: Iterable[Cost]) -> Cost:
     ns = critical_ns = macs = flops = params = run_ns = op_ns = python_ns = wait_ns = 0
+    splits = []
     for cost in costs:
         ns += cost.ns
         critical_ns += cost.critical_ns
@@ -49,7 +53,10 @@ def add_costs(costs: Iterable[Cost]) -> Cost:
         op_ns += cost.op_ns
         python_ns += cost.python_ns
         wait_ns += cost.wait_ns
-    return Cost(ns, critical_ns, macs, flops, params, run_ns, op_ns, python_ns, wait_ns)
+        if cost.split:
+            splits.append(cost.split)
+    split = add_up(splits) if splits else None
+    return Cost(ns, critical_ns, macs, flops, params, run_ns, op_ns, python_ns, wait_ns, split)
 
 
 def _divided(net_ns: int, explanation: Explanation) -> tuple[int, int, int]:
@@ -93,6 +100,7 @@ class Sums:
         self.apart = set(self.call_tree.subtrees(self.apart_paths) if self.apart_paths else ())  # They are in no run.
         self.root_ns = sum(map(self.total_ns.__getitem__, self.root_paths))
 
+        self.roofs = Roofs(recording.roofs)
         self.run_unit, self.scale = self._scales()
         self.own = [self._own_cost(index) for index in range(len(parents))]
         self.macs_below = self.call_tree.sum_below(cost.macs for cost in self.own)
@@ -105,8 +113,11 @@ class Sums:
             other_flops += op.other_flops
         timing, scale = self.timings[path], self.scale[path]
         critical_ns, run_ns = (0, 0) if path in self.apart else (timing.critical_ns, timing.net_ns)
-        parts = _divided(timing.net_ns, self.explanations[path])
-        return Cost(timing.net_ns, critical_ns, macs * scale, self.flops(macs, other_flops) * scale, 0, run_ns, *parts)
+        parts, split = _divided(timing.net_ns, self.explanations[path]), None
+        if self.explanations[path].calls:
+            split = split_path(self.recording.paths[path], self.roofs).scaled_to(timing.net_ns)
+        flops = self.flops(macs, other_flops)
+        return Cost(timing.net_ns, critical_ns, macs * scale, flops * scale, 0, run_ns, *parts, split)
 
     def counted(self, paths: Sequence[int]) -> Sequence[int]:
         """Those that per-run figures are made of: the paths in runs or, if there are none, all."""
@@ -187,6 +198,14 @@ class Sums:
         later = [[op for op in metering.ops if op.outside] for metering in self.meterings]
         own = (sum(self.op_cost(op, path).flops for op in ops) for path, ops in enumerate(later))
         return [flops - less for flops, less in zip(self.flops_below, self.call_tree.sum_below(own), strict=True)]
+
+    @cached_property
+    def moved_below(self) -> list[int | None]:
+        """None where the bytes of any op below are unknown, and everywhere in a report from before they were kept."""
+        own = [moved_bytes((*metering.ops, *metering.moves)) for metering in self.meterings]
+        unknown = self.call_tree.sum_below(moved is None for moved in own) if any(own) else [1] * len(own)
+        sums = self.call_tree.sum_below((moved or 0) * scale for moved, scale in zip(own, self.scale, strict=True))
+        return [None if is_unknown else moved for moved, is_unknown in zip(sums, unknown, strict=True)]
 
     @cached_property
     def edges(self) -> list[Edge]:

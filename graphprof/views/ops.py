@@ -10,7 +10,7 @@ from graphprof.core.analysis import Analysis, Value
 from graphprof.core.metrics import percent
 from graphprof.core.record import add_up
 from graphprof.core.recording import OpCount
-from graphprof.core.roofline import OpSplit, Roofs, moved_bytes, split_ops
+from graphprof.core.roofline import OpSplit, moved_bytes, split_ops
 from graphprof.core.sums import add_costs
 from graphprof.views.entries import in_execution_order
 from graphprof.views.grid import Heading
@@ -62,7 +62,8 @@ def _in_order(analysis: Analysis) -> Iterator[_Counted]:
             yield step
             continue
         children = [(analysis.node_of[child], child) for child in analysis.children[step]]
-        own = [(op.after, _Counted(step, op)) for op in analysis.meterings[step].ops]
+        metering = analysis.meterings[step]
+        own = [(op.after, _Counted(step, op)) for op in (*metering.ops, *metering.moves)]
         steps: list[int | _Counted] = in_execution_order(children, own)
         stack += reversed(steps)
 
@@ -115,15 +116,12 @@ def _explained_runs(analysis: Analysis) -> dict[int, float]:
 
 def _timed_ops(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     """A row is one op of one node, whatever its shapes, since its times are not kept by shape."""
-    recording, roofs = analysis.recording, Roofs(analysis.recording.roofs)
-    counted = list(_in_order(analysis))
-    metered = analysis.counted([path for path in analysis.top_paths if analysis.metered_calls[path]])
-    counted += [_Counted(at, op) for at in analysis.call_tree.subtrees(metered) for op in analysis.meterings[at].moves]
+    recording = analysis.recording
     rows: dict[tuple[str, int], tuple[list[_Counted], list[_Timed]]] = {}
-    for step in counted:
+    for step in _in_order(analysis):
         rows.setdefault((step.op.name, analysis.node_of[step.path]), ([], []))[0].append(step)
     for path, runs in _explained_runs(analysis).items():
-        for op in split_ops(recording.paths[path], roofs):
+        for op in split_ops(recording.paths[path], analysis.roofs):
             rows.setdefault((op.name, analysis.node_of[path]), ([], []))[1].append(_Timed(op, runs))
     whole_ns = sum(op.split.ns / runs for _, timed in rows.values() for op, runs in timed)
 
