@@ -13,6 +13,7 @@ import gpu
 import inputs
 import latency
 import models
+import roofline
 import scale
 import torch
 import tracers
@@ -29,6 +30,7 @@ PARTS = {
     "stopwatch": latency.against_a_stopwatch,
     "latency": latency.against_torchmeter,
     "findings": findings.first_findings,
+    "roofs": roofline.against_real_ops,
     "gpu": gpu.check_all,
     "scale": scale.operations,
     "commands": scale.commands,

@@ -40,7 +40,7 @@ def test_the_node_its_callers_and_the_totals_are_marked(bounded):
     assert table["flops_pct_bound"] == ["estimate", "upper", "upper", None]
     assert table["each_bound"] == ["estimate", None, None, "estimate"]
     assert "params_bound" not in table
-    assert bounded.totals.bounds == dict.fromkeys(["macs", "net_macs", "flops", "net_flops"], "lower")
+    assert bounded.totals.bounds == dict.fromkeys(["macs", "net_macs", "flops", "net_flops", "moved_bytes"], "lower")
     assert "Compute: at least 400 MACs" in bounded.overview()
     assert ">=400" in next(line for line in str(bounded.table("ops")).splitlines() if line.startswith("Total"))
 

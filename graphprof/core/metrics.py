@@ -130,6 +130,15 @@ def _part(field: str) -> Callable[[Share], float | None]:
     return lambda s: getattr(s.net, field) / 1e9 if s.analysis.explained and s.net.is_explained else None
 
 
+def _of_split(field: str) -> Callable[[Share], Value]:
+    return lambda s: getattr(s.net.split, field) if s.net.split and s.net.is_explained else None
+
+
+def _moved_bytes(s: Share) -> float | None:
+    amounts = [s.analysis.moved_below[path] for path in s.counted_top]
+    return None if None in amounts or not s.nodes else s.analysis.per_run(sum(filter(None, amounts)))
+
+
 def _first_item(s: Share) -> float | None:
     return _ratio(sum(t.first_item_ns for t in s.timings), sum(t.streams for t in s.timings), 1e-9)
 
@@ -221,6 +230,8 @@ _DEFINITIONS = [
     Metric("op_s", "Ops", "s", "time", "sum", "lower", _part("op_ns"), over_runs=True, net=True),
     Metric("python_s", "Python", "s", "time", "sum", "lower", _part("python_ns"), over_runs=True, net=True),
     Metric("wait_s", "Waiting", "s", "time", "sum", "lower", _part("wait_ns"), over_runs=True, net=True),
+    Metric("roof_pct", "Roof %", "%", "time", "pooled", "higher", _of_split("roof_pct"), net=True),
+    Metric("bound", "Bound", "text", "time", "pooled", None, _of_split("bound"), net=True),
     Metric("mean_s", "Mean", "s", "time", "never", "lower", lambda s: _seconds(s.durations.mean_ns)),
     Metric("std_s", "SD", "s", "time", "never", None, lambda s: _seconds(s.durations.std_ns), spread_of="mean_s"),
     Metric("p50_s", "Median", "s", "time", "never", "lower", _percentile(50)),
@@ -254,6 +265,7 @@ _DEFINITIONS = [
     Metric("flops_pct", "FLOPs %", "%", "compute", "inclusive", None,
            lambda s: percent(s.flops, s.analysis.whole.flops)),
     Metric("flops_per_s", "Achieved", "FLOP/s", "compute", "pooled", "higher", _flop_rate),
+    Metric("moved_bytes", "Moved", "B", "compute", "inclusive", "lower", _moved_bytes),
 
     Metric("output_bytes", "Output size", "B", "memory", "inclusive", "lower", _output_bytes),
     Metric("peak_bytes", "Peak memory", "B", "memory", "pooled", "lower", _peak_bytes),
