@@ -8,7 +8,6 @@ from typing import Any
 from graphprof.core.recording import Node
 from graphprof.discovery.adapters import package_of
 from graphprof.discovery.devices import device_names
-from graphprof.discovery.devices import device_of as device_of
 from graphprof.discovery.nodes import Found, in_declared_order
 
 _SETTING_NAMES = """in_features out_features in_channels out_channels kernel_size stride padding dilation groups

@@ -13,7 +13,6 @@ from typing import Any
 
 from graphprof.patching.compilers import around_compiles, is_checked, never_compile
 from graphprof.patching.process import Shared, Undo, lock, when_imported
-from graphprof.patching.registrations import when_weights_are_made as when_weights_are_made
 from graphprof.tracing.torchstate import compiling_test
 
 Observer = Callable[[Any], None]
