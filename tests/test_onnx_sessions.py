@@ -227,7 +227,7 @@ def assert_timed_but_not_counted(session, remedy):
 
 def test_without_onnx_the_gap_names_the_extra(session, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    assert_timed_but_not_counted(session, "graphprof[onnx]")
+    assert_timed_but_not_counted(session, "'onnx' extra")
 
 
 def test_a_deleted_model_file_is_a_gap(session, tmp_path):

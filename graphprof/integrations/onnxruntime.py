@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
+from graphprof.core.errors import import_extra
 from graphprof.core.recording import Gap
 from graphprof.discovery.adapters import register_adapter
 from graphprof.discovery.costs import Call, OpInfo, WeightInfo
@@ -28,14 +28,17 @@ def _estimate(reason: str) -> Gap:
 
 def _unreadable(session: Any) -> Gap | None:
     path, data = session._model_path, session._model_bytes
-    if find_spec("onnx") is None:
-        reason = "reading its graph needs `pip install graphprof[onnx]`"
-    elif not (data or (path and os.path.exists(path))):
-        reason = "its model file is gone; keep the file, or make the session from bytes"
-    elif str(path).endswith(".ort") or (data or b"")[4:8] == b"ORTM":
-        reason = "its model is in the ORT format; load the .onnx file instead"
+    try:
+        import_extra("onnx", "onnx")
+    except ImportError as error:
+        reason = str(error)
     else:
-        return None
+        if not (data or (path and os.path.exists(path))):
+            reason = "its model file is gone; keep the file, or make the session from bytes"
+        elif str(path).endswith(".ort") or (data or b"")[4:8] == b"ORTM":
+            reason = "its model is in the ORT format; load the .onnx file instead"
+        else:
+            return None
     return Gap(
         "onnx", "", f"An ONNX session's weights and compute are unknown, since {reason}.", ("parameters", "compute")
     )
