@@ -1,14 +1,22 @@
-"""Noticing a worker that gets its work in a way that cannot be followed, as through a `SimpleQueue` or a list."""
+"""Noticing a worker that gets its work in a way that cannot be followed, as through a `SimpleQueue` or a list.
+
+That worker may also be one of the requests, which runs the model for a whole batch.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 
-from graphprof.core.recording import Figures, Gap
+from graphprof.core.recording import Figures, Gap, Recording
 from graphprof.tracing.batches import running
 from graphprof.tracing.paths import Site
 from graphprof.tracing.span import OPEN, ROOT, Span
+
+_LEAST_WAITS = 3
+_WAKING_SHARE = 0.25  # Of the shared call's duration: a request that waited for it returns this soon after.
 
 
 class UnlinkedCalls:
@@ -51,6 +59,11 @@ class UnlinkedCalls:
         nodes = [node for node, count in dict(self._counts).items() if 0 < calls[node] <= 2 * count]
         return [_gap(name_of(node), node in self._metered) for node in sorted(nodes)]
 
+    def gaps_of(self, recording: Recording) -> list[Gap]:
+        calls = ((path.node, path.timing.calls) for path in recording.paths)
+        gaps = [*_shared_by_requests(recording), *self.gaps(calls, lambda node: recording.nodes[node].name)]
+        return list({gap.node: gap for gap in gaps}.values())
+
 
 def _gap(name: str, was_metered: bool) -> Gap:
     text = (
@@ -59,3 +72,31 @@ def _gap(name: str, was_metered: bool) -> Gap:
     )
     bounds: tuple[Figures, ...] = ("compute", "memory") if was_metered else ()
     return Gap("unlinked_worker", name, text, bounds, ("time",))
+
+
+def _shared_by_requests(recording: Recording) -> list[Gap]:
+    """The calls that some requests make, while those that do not sit through them and then return."""
+    runs = sorted(recording.timeline)
+    if not any(later.started_ns < run.started_ns + run.duration_ns for run, later in pairwise(runs)):
+        return []
+    spans: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)  # By path: end, start, net time, run.
+    for number, run in enumerate(runs):
+        for path, start, end, net_ns in zip(run.path, run.start_ns, run.end_ns, run.net_ns, strict=True):
+            spans[path].append((run.started_ns + end, run.started_ns + start, net_ns, number))
+    nodes = set()
+    for path, calls in spans.items():
+        callers, waits = {number for *_, number in calls}, 0
+        others = [span for span in spans.get(recording.paths[path].parent, ()) if span[-1] not in callers]
+        calls.sort()
+        for end, start, net_ns, _ in others:
+            if ended := bisect_right(calls, end, key=lambda call: call[0]):
+                call_end, call_start, *_ = calls[ended - 1]
+                duration = call_end - call_start
+                waits += start <= call_start and 0 < duration <= net_ns and end - call_end <= _WAKING_SHARE * duration
+        if waits >= _LEAST_WAITS and 3 * waits >= 2 * len(others):
+            nodes.add(recording.nodes[recording.paths[path].node].name)
+    text = (
+        "Requests seem to wait while another one runs {} for them, and that wait counts as their own time: "
+        "give the batches to a worker through a queue.Queue or asyncio.Queue."
+    )
+    return [Gap("unlinked_worker", name, text.format(name), estimates=("time",)) for name in sorted(nodes)]
