@@ -2,6 +2,7 @@
 
 A block is a module with experts, which are a list of modules or weights stacked along their first dimension. The number
 that a token is sent to is what the block or its router states, or else what the router was seen to choose.
+Where no name tells, a block is known by a choice among as many as it has experts, made before any of those has run.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from math import inf
 from typing import Any
 
 from torch import nn
@@ -41,8 +43,12 @@ class Choices:
     def __init__(self) -> None:
         self._seen: dict[tuple[int, int], set[int | None]] = {}
         self._last_call: dict[tuple[int, int], object] = {}
+        self._order: dict[tuple[int, int], int] = {}  # Of each one's first choice.
+        self._used_before: dict[int, int] = {}  # By a weight's id: the first of those that came after its use.
 
-    def note(self, op: str, args: tuple[Any, ...], out: Any, node: int, call: object) -> None:
+    def note(
+        self, op: str, args: tuple[Any, ...], out: Any, node: int, call: object, usage: Mapping[int, bool] = {}
+    ) -> None:
         scores = args[0]
         if scores.is_nested or not scores.dim() or (op == "max" and (type(out) is not tuple or any(args[2:]))):
             return  # No index comes of it, or it only steadies a softmax.
@@ -51,8 +57,20 @@ class Choices:
         # Two best-of-all choices in one call may be a top-2.
         k = args[1] if op == "topk" else None if self._last_call.get(key) is call else 1
         self._seen.setdefault(key, set()).add(k)
+        if key not in self._order:
+            self._order[key] = len(self._order)
+            self._used_before = {at: self._order[key] for at, used in list(usage.items()) if used} | self._used_before
         if op != "topk":
             self._last_call[key] = call
+
+    def counts(self) -> set[int]:
+        return {count for _, count in list(self._order) if count > 1}
+
+    def came_before(self, nodes: Iterable[int], count: int, weights: list[Held]) -> bool:
+        """Whether one of the nodes chose among `count` before any of the weights was used, and some then were."""
+        firsts = [self._order[node, count] for node in nodes if (node, count) in self._order]
+        earliest = min((self._used_before.get(id(held.tensor), inf) for held in weights), default=0)
+        return bool(self._used_before) and min(firsts, default=inf) < earliest and any(held.used for held in weights)
 
     def among(self, nodes: Iterable[int], count: int) -> set[int | None]:
         return {k for node in nodes for k in self._seen.get((node, count), ())}
@@ -63,7 +81,7 @@ def _hints(*names: str) -> bool:
     return any(_EXPERTS.match(name) or _ROUTER.match(name) or _MIXTURE.search(name) for name in names)
 
 
-def may_be_block(module: Any) -> bool:
+def _may_be_block(module: Any) -> bool:
     """A quick test that nearly all ordinary modules fail."""
     return _hints(type(module).__name__, *module._modules.keys(), *module._parameters.keys())
 
@@ -95,21 +113,36 @@ class Mixtures:
         self._held, self._nodes, self._choices = held, nodes, choices
         self._settled: set[int] = set()
 
-    def mark(self, blocks: Iterable[Any]) -> Iterator[tuple[Any, Doubt]]:
-        """Fill in `idle`, given the candidates from the top down. Gives the blocks where that cannot be done."""
-        for block in blocks:
-            if id(block) not in self._settled and not self._mark(block):
+    def mark(self, modules: Iterable[Any]) -> Iterator[tuple[Any, Doubt]]:
+        """Fill in `idle`, given the modules from the top down. Gives the blocks where that cannot be done."""
+        counts = self._choices.counts()
+        for block in modules:
+            unnamed = self._unnamed_routers(block, counts) if counts and not _routers(block) else []
+            if (unnamed or _may_be_block(block)) and id(block) not in self._settled and not self._mark(block, unnamed):
                 yield block, _UNKNOWN
+
+    def _unnamed_routers(self, block: Any, counts: set[int]) -> list[Any]:
+        """Its children with an output for each expert, if a choice among those came before the experts ran."""
+        children = [child for _, child in _children(block)]
+        pools = [(len(c), self._weights(c.modules())) for c in children if _is_list(c) and len(c) in counts]
+        pools += [(h.shape[0], [h]) for h in self._weights([block]) if len(h.shape) > 2 and h.shape[0] in counts]
+        for count, weights in pools:
+            outputs = [(child, self._weights(child.modules())[-1:]) for child in children if not _is_list(child)]
+            routers = [child for child, last in outputs if last and tuple(last[0].shape[:1]) == (count,)]
+            if self._choices.came_before({self._nodes.get(id(m), -1) for m in (block, *routers)}, count, weights):
+                return routers
+        return []
 
     def _weights(self, modules: Iterable[Any]) -> list[Held]:
         return [held for module in modules for held in self._held.get(id(module), ()) if held.kind != BUFFER]
 
-    def _mark(self, block: Any) -> bool:
+    def _mark(self, block: Any, unnamed_routers: list[Any]) -> bool:
         """Gives whether `idle` is now right, as it is if the block proves to be no mixture."""
-        routers = [inner for router in _routers(block) for inner in router.modules()]
+        routers = [inner for router in _routers(block) + unnamed_routers for inner in router.modules()]
         # What has a router of its own is a block, whatever it is called.
         pools = [child for name, child in _children(block) if _is_experts(name, child) and not _routers(child)]
-        is_plain = bool(pools) or (bool(_MIXTURE.search(type(block).__name__)) and not self._only_wraps(block))
+        is_named = bool(_MIXTURE.search(type(block).__name__)) and not self._only_wraps(block)
+        is_plain = bool(pools or unnamed_routers) or is_named
         self._settled.update(map(id, [block, *(inner for pool in pools for inner in pool.modules())]))
         stated = _stated([block, *pools, *routers], _COUNT)
         widths = {length for held in self._weights(routers) for length in held.shape}
@@ -157,7 +190,7 @@ class Mixtures:
         inner = [child for _, child in _children(module) if _MIXTURE.search(type(child).__name__)]
         if len(inner) > 1 and _stated([module], _COUNT):
             return False
-        return not _routers(module) and any(may_be_block(child) for child in module.modules() if child is not module)
+        return not _routers(module) and any(_may_be_block(child) for child in module.modules() if child is not module)
 
     def _per_token(self, block: Any, routers: list[Any], count: int) -> int | None:
         owners = [block, *routers]

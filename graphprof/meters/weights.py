@@ -17,7 +17,7 @@ from graphprof.discovery.nodes import Found, in_declared_order
 from graphprof.meters import frozen, packed, sharded
 from graphprof.meters.held import BUFFER, Doubt, Held, distinct, hold, tensor_bytes
 from graphprof.meters.memory import PLAIN, parts_of
-from graphprof.meters.mixtures import Choices, Mixtures, may_be_block
+from graphprof.meters.mixtures import Choices, Mixtures
 from graphprof.tracing.shapes import arrays_in
 
 _LAZY = Doubt("lazy", "has weights that get their size on its first call; give an input that runs it.", ("parameters",))
@@ -50,8 +50,8 @@ class _Census:
         self.held: list[Held] = []
         self.gaps: set[Gap] = set()
         self._nodes = nodes
-        self._blocks: list[Any] = []
         # By the module's id.
+        self._modules: dict[int, tuple[Any, str]] = {}  # With its prefix.
         self._holdings: dict[int, list[Held]] = {}
         self._node_of: dict[int, int] = {}
         self._sharded: dict[int, dict[str, Held]] = {}
@@ -78,8 +78,7 @@ class _Census:
     def add_module(self, node: int, prefix: str, module: Any) -> None:
         key, cls = id(module), type(module)
         self._node_of.setdefault(key, node)
-        if may_be_block(module):
-            self._blocks.append((module, prefix))
+        self._modules.setdefault(key, (module, prefix))
         if cls not in self._is_special:
             self._is_special[cls] = sharded.manages_shards(cls) or _is_quantized_or_scripted(cls)
         has_tensors = module._parameters or module._buffers or key in self._sharded
@@ -140,10 +139,9 @@ class _Census:
                 held.used = usage.get(id(held.tensor), True)
 
     def note_idle(self, choices: Choices) -> None:
-        prefixes = {id(block): prefix for block, prefix in self._blocks}
         mixtures = Mixtures(self._holdings, self._node_of, choices)
-        for block, doubt in mixtures.mark(block for block, _ in self._blocks):
-            self._doubt(self._node_of[id(block)], prefixes[id(block)], doubt)
+        for block, doubt in mixtures.mark(module for module, _ in self._modules.values()):
+            self._doubt(self._node_of[id(block)], self._modules[id(block)][1], doubt)
 
 
 def census(
