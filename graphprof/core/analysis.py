@@ -56,7 +56,8 @@ class Analysis(Sums):
         share.macs, share.flops, share.metered = cost.macs, cost.flops, op.known
         share.in_runs = path not in self.apart
         calls = None if self.timed else op.calls
-        share.fixed = {"type": "op", "output_shape": op.output_shape, "net_params": 0, "calls": calls}
+        amounts = {"calls": calls, "moved_bytes": op.moved_bytes and self.per_run(op.moved_bytes * self.scale[path])}
+        share.fixed = {"type": "op", "output_shape": op.output_shape, "net_params": 0, **amounts}
         return share
 
 
