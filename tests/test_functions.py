@@ -1,9 +1,13 @@
 """The `python` view: its arithmetic on made-up samples, and then whole explained runs."""
 
+import copy
+import os
+
 import pytest
 import torch
 from helpers import Model, column, record
 from msgspec.structs import replace
+from sampled import Stage, block, counted_samples, repeat  # noqa: F401
 
 import graphprof
 from graphprof.core.hotspots import hottest
@@ -66,8 +70,9 @@ def test_the_rows_add_up_to_their_nodes_times(report, metric):
 def test_a_few_samples_claim_neither_more_than_their_time_nor_more_than_was_measured(clock, sampled_ms, expected):
     samples = (Sample("work", "shop.py", 1, sampled_ms * MS, 0, 2),)
     report = explained(record(Model(clock, 1), clock, name="root"), root=Explanation(1, 0, 100 * MS, samples=samples))
-    assert dict(rows(report, "run_s")) == expected
-    assert hottest(report._results.analysis, [0]) is None
+    assert dict(rows(report, "run_s", max_rows=None)) == expected
+    is_named = sampled_ms == 300  # As a long call of a C function is, from one sample.
+    assert bool(hottest(report._results.analysis, [0])) == ("work" in dict(rows(report, "run_s"))) == is_named
 
 
 def test_the_hottest_function_is_described(report):
@@ -110,3 +115,50 @@ def test_it_goes_into_latex(report, compile_latex):
 def test_a_report_that_was_not_explained_says_how_to(clock):
     with pytest.raises(ValueError, match=r"graphprof\.explain"):
         record(Model(clock, 1), clock).table("python")
+
+
+@pytest.mark.usefixtures("counted_samples")
+def test_an_explained_run_names_its_functions_and_holds_no_value_and_no_folder(clock):
+    secret = [{"password": [["hunter2"] for _ in range(500)]}]
+    model = Stage(lambda: clock.spend(1))
+    with graphprof.Profiler(model, clock=clock) as profiler:
+        model.predict()
+        model.work = lambda: (repeat(copy.deepcopy, secret), block())
+        with profiler.explaining():
+            model.predict()
+    report = profiler.report()
+    found = {(name.rpartition(".")[2], state) for name, state in rows(report, "state", max_rows=None)}
+    assert found >= {("deepcopy", "running"), ("wait", "waiting")}
+    saved = report.render("json")
+    assert not [
+        text for text in ("hunter2", os.path.dirname(__file__), os.path.dirname(copy.__file__)) if text in saved
+    ]
+
+
+@pytest.mark.usefixtures("counted_samples")
+def test_a_haystack_pipelines_copying_is_one_row(clock):
+    haystack = pytest.importorskip("haystack")
+
+    class Payload:
+        def __deepcopy__(self, memo):
+            clock.spend(1)
+            if is_explained:
+                repeat(copy.deepcopy, [[number] for number in range(500)])
+            return self
+
+    @haystack.component
+    class Echo:
+        @haystack.component.output_types(size=int)
+        def run(self, payload: object):
+            return {"size": 1}
+
+    pipeline, is_explained = haystack.Pipeline(), False
+    pipeline.add_component("echo", Echo())
+    with graphprof.Profiler(pipeline, clock=clock) as profiler:
+        pipeline.run({"payload": Payload()})
+        is_explained = True
+        with profiler.explaining():
+            pipeline.run({"payload": Payload()})
+    found = [row for row in rows(profiler.report(), "node", "state", "caller", max_rows=None) if row[0] == "deepcopy"]
+    (caller,) = [caller for _, node, state, caller in found if (node, state) == ("Pipeline", "running")]
+    assert caller.startswith("_deepcopy_with_exceptions (utils.py:")

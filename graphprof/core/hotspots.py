@@ -15,6 +15,7 @@ from graphprof.core.recording import Sample
 
 NOT_SAMPLED = "(not sampled)"
 _ENOUGH_TO_DIVIDE, _ENOUGH_TO_NAME = 20, 3
+_LONG_NS = 20_000_000  # A C function that keeps the GIL is found only once, however long it takes.
 
 
 class HotSpot(NamedTuple):
@@ -24,7 +25,8 @@ class HotSpot(NamedTuple):
     file: str
     line: int
     caller: str
-    count: int  # type: ignore[assignment]
+    samples: int
+    is_chance: bool  # Too few samples found it to say that it matters.
     python_ns: int  # Summed over the timed runs, as `python_s` and `wait_s` are.
     wait_ns: int
     critical_ns: int  # The part of its time that the runs waited for.
@@ -43,8 +45,8 @@ def hot_spots(analysis: Analysis, paths: Sequence[int], waiting: bool, by_line: 
     costs, explanations = [analysis.own[path] for path in paths], [analysis.explanations[path] for path in paths]
     explained, timed = (sum(getattr(part, field) for part in parts) for parts in (explanations, costs))
     critical = sum(getattr(cost, field) * cost.critical_ns // cost.ns for cost in costs if cost.ns)
-    found = (sample for explanation in explanations for sample in explanation.samples if getattr(sample, field))
-    samples = sorted(add_alike(found, "function", "file", "line", "caller"), key=lambda s: -getattr(s, field))
+    taken = (sample for explanation in explanations for sample in explanation.samples if getattr(sample, field))
+    samples = sorted(add_alike(taken, "function", "file", "line", "caller"), key=lambda s: -getattr(s, field))
     if not timed:
         return []
     groups: dict[object, list[Sample]] = {}
@@ -58,20 +60,20 @@ def hot_spots(analysis: Analysis, paths: Sequence[int], waiting: bool, by_line: 
     if count(samples) < _ENOUGH_TO_DIVIDE:
         whole = max(whole, explained)
 
-    def spot(sample: Sample, found: int, ns: int) -> HotSpot:
-        times = (0, ns) if waiting else (ns, 0)
-        return HotSpot(sample.function, sample.file, sample.line, sample.caller, found, *times, ns * critical // timed)
+    def spot(first: Sample, found: int, is_chance: bool, ns: int) -> HotSpot:
+        place, times = (first.function, first.file, first.line, first.caller), (0, ns) if waiting else (ns, 0)
+        return HotSpot(*place, found, is_chance, *times, ns * critical // timed)
 
-    spots = [
-        spot(group[0], count(group), timed * sum(getattr(s, field) for s in group) // whole)
-        for group in groups.values()
-    ]
+    spots = []
+    for group in groups.values():
+        found, ns = count(group), sum(getattr(sample, field) for sample in group)
+        spots.append(spot(group[0], found, found < _ENOUGH_TO_NAME and ns < _LONG_NS, timed * ns // whole))
     if (rest := timed - sum(one.python_ns + one.wait_ns for one in spots)) > len(spots):  # More than rounding.
-        spots.append(spot(Sample(NOT_SAMPLED, "", 0), 0, rest))
+        spots.append(spot(Sample(NOT_SAMPLED, "", 0), 0, False, rest))
     return sorted(spots, key=lambda one: -(one.python_ns + one.wait_ns))
 
 
 def hottest(analysis: Analysis, paths: Sequence[int], waiting: bool = False) -> HotSpot | None:
     """The function with the most Python time, or the most waiting, unless too few samples found it."""
     first = next((spot for spot in hot_spots(analysis, paths, waiting) if spot.function != NOT_SAMPLED), None)
-    return first if first and first.count >= _ENOUGH_TO_NAME else None
+    return first if first and not first.is_chance else None

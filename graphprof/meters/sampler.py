@@ -172,11 +172,10 @@ class Sampler:
             # While all its helpers wait, a call is waiting for whatever they are.
             for_helpers = not running and any(one.is_helper for one in found)
             for group in (running, [(one, part) for one, part in waiting if one.is_helper == for_helpers]):
-                for ((function, file, line, caller), thread, _), part in group:
+                for (place, thread, _), part in group:
                     own_ns = round(ns * part / len(group)) or 1
-                    sample = Sample(
-                        function, file, line, *((own_ns, 0) if group is running else (0, own_ns)), 1, caller
-                    )
+                    python_ns, wait_ns = (own_ns, 0) if group is running else (0, own_ns)
+                    sample = Sample(place.function, place.file, place.line, python_ns, wait_ns, 1, place.caller)
                     self._taken.append(_Taken(path, sample, thread.state.native_id if thread else 0, time_ns))
 
     def _state(self, found: _Found) -> tuple[bool, float]:

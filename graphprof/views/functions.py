@@ -10,7 +10,7 @@ from graphprof.core.words import counted
 from graphprof.views.grid import METRIC_HEADINGS, Heading
 from graphprof.views.listing import NODE, Item, Listing, add_up, headings_of, need
 
-_SLIGHT = 0.01  # Of the table's total. Smaller rows are summed in one, unless every row is asked for.
+_SLIGHT = 0.01  # Of the table's total.
 _HEADINGS = headings_of(
     NODE,
     *(Heading(id, id.title(), "text") for id in ("location", "file", "line", "caller", "state")),
@@ -27,22 +27,20 @@ def python(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
     """A row is a function under one stage. With `fold=False` it is one line, with one caller, under one node."""
     need(analysis.explained, "python", "use graphprof.explain(), or call the model inside profiler.explaining()")
     need(analysis.timed, "python", "it divides the time of timed runs, so also call the model outside explaining()")
-    items = [
-        _item(analysis, node, spot)
+    spots = [
+        (_item(analysis, node, spot), spot)
         for node, paths in _paths_by_owner(analysis, layers=fold is False).items()
         for waiting in (False, True)
         for spot in hot_spots(analysis, paths, waiting, by_line=fold is False)
     ]
-    least = _SLIGHT * sum(item.weight for item in items) if max_rows is not None and fold is not False else 0
-    samples = sum(sample.count for explanation in analysis.explanations for sample in explanation.samples)
-    listing = Listing(
-        [item for item in items if item.weight >= least],
-        _HEADINGS,
-        ["node", "run_s", "net_pct", *["critical_pct"] * analysis.overlaps, "state", "location", "caller"],
-        sort="run_s",
-        note=f"The time outside ops, divided among functions by {counted(samples, 'sample')}.",
-        rest=[item for item in items if item.weight < least],
-    )
+    items, shown, rest = [item for item, _ in spots], list[Item](), list[Item]()
+    least, shows_all = _SLIGHT * sum(item.weight for item in items), max_rows is None or fold is False
+    for item, spot in spots:
+        (shown if shows_all or (item.weight >= least and not spot.is_chance) else rest).append(item)
+    default = ["node", "run_s", "net_pct", *["critical_pct"] * analysis.overlaps, "state", "location", "caller"]
+    note = f"The time outside ops, divided among functions by {counted(sum(s.samples for _, s in spots), 'sample')}."
+    note += " The last row holds those that are slight or were seldom found." * bool(rest)
+    listing = Listing(shown, _HEADINGS, default, sort="run_s", note=note, rest=rest)
     return listing._replace(totals=[add_up("Total", items, listing)])
 
 
@@ -66,7 +64,7 @@ def _item(analysis: Analysis, node: int, spot: HotSpot) -> Item:
         "line": spot.line or None,
         "caller": spot.caller,
         "state": "waiting" if spot.wait_ns else "running",
-        "samples": spot.count,
+        "samples": spot.samples,
         "python_s": spot.python_ns / 1e9,
         "wait_s": spot.wait_ns / 1e9,
         "run_s": ns / 1e9 / runs if runs else None,
