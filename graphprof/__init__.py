@@ -28,6 +28,7 @@ _HOMES = {
     "Gap": "core.recording",
     "register_stream": "discovery.adapters",
     "Usage": "patching.usage",
+    "generating": "patching.generation",
     "register_rule": "meters.rules",
     "OpCost": "meters.rules",
 }
@@ -48,6 +49,7 @@ __all__ = [
     "compare",
     "explain",
     "gather",
+    "generating",
     "load",
     "merge",
     "profile",
@@ -67,6 +69,7 @@ if TYPE_CHECKING:
     from graphprof.distributed import gather
     from graphprof.meters.rules import OpCost, register_rule
     from graphprof.oneshot import explain, profile, summary
+    from graphprof.patching.generation import generating
     from graphprof.patching.usage import Usage
     from graphprof.profiler import Profiler
     from graphprof.report import Report, load, merge

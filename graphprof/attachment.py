@@ -34,6 +34,7 @@ from graphprof.tracing.batches import partly_metered, without_waits
 from graphprof.tracing.devices import DeviceClock
 from graphprof.tracing.objects import Function
 from graphprof.tracing.paths import Site, used_paths
+from graphprof.tracing.phases import with_phases
 from graphprof.tracing.timeline import timelines_of
 from graphprof.tracing.tracer import Tracer
 
@@ -224,6 +225,7 @@ class Attachment:
 
     def reset_timings(self) -> None:
         self.tracer.log.reset(self.tracer.timed_run())
+        self.tracer.paths.generations.clear()
 
     def reset(self) -> None:
         self.reset_timings()
@@ -233,7 +235,6 @@ class Attachment:
         if self._is_live:
             self.watch.restart()
         self.tracer.partly_metered.clear()
-        self.tracer.paths.tokens.clear()
         if self._meter:
             self._meter.reset()
         if self._explanations:
@@ -288,7 +289,8 @@ class Attachment:
         clock = self._options.clock
         timeline = timelines_of(kept, clock) if with_timeline else ()
         costs = recording_costs(clock).plus(self.tracer.log.clock.span_cost_ns())
-        return without_waits(self.tracer.paths.snapshot(), aggregates.timings(costs), timeline)
+        timings = with_phases(self.tracer.paths, aggregates.timings(costs))
+        return without_waits(self.tracer.paths.snapshot(), timings, timeline)
 
     def recording(self, timings: Mapping[int, Timing], timeline: tuple[Run, ...]) -> Recording:
         meter = self._meter
@@ -298,7 +300,7 @@ class Attachment:
         meterings, keys = dict(meter.meterings) if meter else {}, self.tracer.paths.snapshot()
         recording = self._final or self._describe()
         self.gaps.update(partly_metered(recording.nodes[node].name) for node in list(self.tracer.partly_metered))
-        paths, timeline = used_paths(keys, timings, meterings, self.tracer.paths.tokens, timeline, explained)
+        paths, timeline = used_paths(keys, timings, meterings, timeline, explained)
         root_paths = [path for path in paths if path.parent == NO_PARENT]
         recording = replace(
             recording,

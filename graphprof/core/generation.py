@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 from graphprof.core.analysis import Analysis, Share
 from graphprof.core.merge import add_generations
 from graphprof.core.recording import Generations
 
 Formula = Callable[[Share], float | None]
-
-
-def generating_paths(analysis: Analysis) -> list[int]:
-    """An embedder reports tokens too, but makes none."""
-    both = enumerate(zip(analysis.timings, analysis.meterings, strict=True))
-    return [path for path, parts in both if any(p.generations.new_tokens or p.generations.followed for p in parts)]
+_paths_of_wholes: WeakKeyDictionary[Share, Sequence[int]] = WeakKeyDictionary()
 
 
 def generators(analysis: Analysis, *, outermost: bool = False) -> list[Share]:
-    """outermost: leave out those that work for another, as an assistant or a remote model's client does."""
-    paths = generating_paths(analysis)
-    paths = list(analysis.call_tree.outermost(paths)) if outermost else paths
-    return [analysis.share(node) for node in dict.fromkeys(analysis.node_of[path] for path in paths)]
+    """outermost: one for each generation, so without an assistant, or a wrapper that reports another's tokens."""
+    local, reported = [], []
+    for path, (timing, metering) in enumerate(zip(analysis.timings, analysis.meterings, strict=True)):
+        by_clock, by_meter = timing.generations, metering.generations
+        if by_clock.local or by_meter.local:
+            local.append(path)
+        elif by_clock.new_tokens or by_clock.followed or by_meter.new_tokens:  # An embedder has only a prompt.
+            reported.append(path)
+    if outermost:
+        tree = analysis.call_tree
+        local, reported = list(tree.outermost(local)), list(tree.outermost(reported))
+        if local and reported:
+            local_below = tree.sum_below(map({*local}.__contains__, range(len(analysis.timings))))
+            reported = [path for path in reported if not local_below[path]]
+    nodes = dict.fromkeys(analysis.node_of[path] for path in sorted(local + reported))
+    return list(map(analysis.share, nodes))
 
 
 def _paths(share: Share) -> Sequence[int]:
     """A whole report has the figures of its generator, if it has just one."""
-    if share.is_whole and len(found := generators(share.analysis, outermost=True)) == 1:
-        return found[0].top
-    return share.top
+    if share.is_whole and share not in _paths_of_wholes:
+        found = generators(share.analysis, outermost=True)
+        _paths_of_wholes[share] = found[0].top if len(found) == 1 else share.top
+    return _paths_of_wholes[share] if share.is_whole else share.top
 
 
 def timed(share: Share) -> Generations:

@@ -127,7 +127,6 @@ class PathTree:
                 parts[0],
                 timing=add_timings([part.timing for part in parts]),
                 metering=add_meterings([part.metering for part in parts]),
-                tokens=add_up([part.tokens for part in parts]),
                 explanation=add_explanations([part.explanation for part in parts]),
             )
             if len(parts) > 1

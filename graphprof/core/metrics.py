@@ -143,14 +143,6 @@ def _first_item(s: Share) -> float | None:
     return _ratio(sum(t.first_item_ns for t in s.timings), sum(t.streams for t in s.timings), 1e-9)
 
 
-def _tokens(field: str) -> Callable[[Share], float | None]:
-    def mean(s: Share) -> float | None:
-        tokens = [s.analysis.recording.paths[path].tokens for path in s.paths]
-        return _ratio(sum(getattr(t, field) for t in tokens), sum(t.generations for t in tokens), 1)
-
-    return mean
-
-
 def _flop_rate(s: Share) -> float | None:
     """Each timed call is taken to do the work of the metered calls on its path."""
     flops = 0.0
@@ -271,12 +263,14 @@ _DEFINITIONS = [
     Metric("peak_bytes", "Peak memory", "B", "memory", "pooled", "lower", _peak_bytes),
     Metric("footprint_bytes", "Footprint", "B", "memory", "pooled", "lower", _footprint_bytes),
 
-    Metric("prompt_tokens", "Prompt tokens", "amount", "description", "never", None, _tokens("prompt")),
-    Metric("new_tokens", "New tokens", "amount", "description", "never", None, _tokens("new")),
+    Metric("prompt_tokens", "Prompt tokens", "amount", "description", "never", None,
+           generation.ratio("prompt_tokens", "counted")),
+    Metric("new_tokens", "New tokens", "amount", "description", "never", None,
+           generation.ratio("new_tokens", "counted")),
     Metric("first_token_s", "First token", "s", "time", "never", "lower",
            generation.seconds("first_token_ns", "followed")),
     Metric("prefill_s", "Prefill", "s", "time", "never", "lower", generation.seconds("prefill_ns", "local")),
-    Metric("decode_s", "Decode", "s", "time", "never", "lower", generation.seconds("decode_ns", "followed")),
+    Metric("decode_s", "Decode", "s", "time", "never", "lower", generation.seconds("decode_ns", "decodes")),
     Metric("tokens_per_s", "Tokens", "/s", "time", "never", "higher", generation.tokens_per_s),
     Metric("prefill_macs", "Prefill MACs", "amount", "compute", "never", "lower",
            generation.ratio("prefill_macs", "local", generation.metered)),

@@ -49,6 +49,8 @@ class Generations(Record, frozen=True):
 
     followed: Int = 0  # Their first token was seen as it came.
     first_token_ns: Int = 0
+
+    decodes: Int = 0  # Their later tokens were too.
     decode_ns: Int = 0
     decoded_tokens: Int = 0
     uncounted_ns: Int = 0  # The part of `decode_ns` in streams that reported no tokens.
@@ -136,14 +138,6 @@ class Metering(Record, frozen=True):
     patterns: Patterns = Patterns()
 
 
-class Tokens(Record, frozen=True):
-    """What a language model has reported of its own use, summed over the generations that came with a report."""
-
-    generations: Int = 0
-    prompt: Int = 0
-    new: Int = 0
-
-
 class OpTime(Record, frozen=True):
     """The executions of one op, summed over the explained runs."""
 
@@ -194,7 +188,6 @@ class Path(Record, frozen=True):
     shapes: str = ""
     timing: Timing = Timing()
     metering: Metering = Metering()
-    tokens: Tokens = Tokens()
     explanation: Explanation = Explanation()
 
 

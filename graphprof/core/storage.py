@@ -72,11 +72,23 @@ def _decode(document: object) -> Recording:
         raise ValueError(f"format version {version} is newer than this graphprof reads ({VERSION}): upgrade it")
     fields = {key: value for key, value in document.items() if key not in ("format", "version")}
     try:
+        if version == 2:
+            _move_tokens(fields)
         recording = _from_format_1(fields) if version == 1 else msgspec.convert(fields, Recording)
         _check(recording)
     except (ValueError, msgspec.ValidationError) as error:
         raise ValueError(f"damaged report: {error!s:.200}") from None
     return recording
+
+
+def _move_tokens(fields: dict[str, object]) -> None:
+    """Format 2 had a path's token counts beside its timing."""
+    names = {"generations": "counted", "prompt": "prompt_tokens", "new": "new_tokens"}
+    fields["paths"] = paths = msgspec.convert(fields.get("paths", []), list[dict[str, object]])
+    for path in paths:
+        if tokens := msgspec.convert(path.pop("tokens", {}), dict[str, object]):
+            timing = msgspec.convert(path.get("timing", {}), dict[str, object])
+            path["timing"] = {**timing, "generations": {names.get(key, key): count for key, count in tokens.items()}}
 
 
 def _from_format_1(fields: dict[str, object]) -> Recording:
@@ -120,6 +132,8 @@ def _check(recording: Recording) -> None:
     big_ints = [durations.squares for durations in timed]
     ops = [op for path in paths for op in (*path.metering.ops, *path.metering.moves)]
     big_ints += [max(op.macs, op.other_flops, op.moved_bytes or 0) for op in ops]
+    generations = (part.generations for path in paths for part in (path.timing, path.metering))
+    big_ints += [max(g.prefill_macs, g.decode_macs, g.decode_moved_bytes) for g in generations]
     require(max(big_ints, default=0) < _MAX_BIG_INT, "a count is out of range")
     weights = recording.weights or ()
     require(all(0 < len(w.names) == len(w.nodes) for w in weights), "a weight's names do not match its nodes")

@@ -12,6 +12,7 @@ from graphprof.discovery.adapters import Adapter
 from graphprof.discovery.catalog import Catalog
 from graphprof.discovery.nodes import Entry
 from graphprof.discovery.places import owner_of
+from graphprof.patching import generation
 from graphprof.patching.adapted import wrap_pipe, wrap_reading_usage
 from graphprof.patching.compilers import is_forward_checked
 from graphprof.patching.methods import Patch, patch
@@ -51,6 +52,7 @@ class PatchedEntries:
         self._library_patches: dict[object, Callable[[], None]] = {}  # What undoes each adapter's `patch`.
         self._sites: dict[tuple[int, str], Site] = {}
         self._later_wrappers: weakref.WeakValueDictionary[Site, Function] = weakref.WeakValueDictionary()
+        generation.tracers.append(tracer)
 
     def patches(self) -> Iterator[tuple[int, Patch]]:
         """The outermost patch of each entry, with its node."""
@@ -79,6 +81,8 @@ class PatchedEntries:
                 self._patched[key] = _Patched(entry, first)
 
     def remove_all(self) -> None:
+        if self._tracer in generation.tracers:
+            generation.tracers.remove(self._tracer)
         while self._patched:
             self._patched.popitem()[1].remove()
         while self._library_patches:
@@ -101,9 +105,7 @@ class PatchedEntries:
         if (site := self._sites.get((node, method))) is None:
             nodes, is_root = self._catalog.nodes, node in self._catalog.roots
             if read_usage := self._adapter_of(node).read_usage:
-                site = UsageSite(
-                    node, method, is_root, lambda: nodes[node].model(), read_usage, self._tracer.paths.add_tokens
-                )
+                site = UsageSite(node, method, is_root, lambda: nodes[node].model(), read_usage)
             else:
                 site = Site(node, method, is_model=nodes[node].type != "stage", is_root=is_root)
             self._sites[node, method] = site

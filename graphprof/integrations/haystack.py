@@ -23,7 +23,8 @@ def _functions(tool: Any) -> Iterator[tuple[str, object]]:
 
 def _read_usage(usage: Usage, output: Any) -> None:
     """A generator puts the counts of a request on each of its replies."""
-    if type(usage.model).__name__.endswith("Generator"):
+    usage.generations = int(type(usage.model).__name__.endswith("Generator"))
+    if usage.generations:
         counts = (output.get("meta") or [output["replies"][0].meta])[0]["usage"]
         usage.prompt_tokens, usage.new_tokens = counts["prompt_tokens"], counts["completion_tokens"]
 

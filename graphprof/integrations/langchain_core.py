@@ -110,6 +110,7 @@ def _inside_history(wrapper: Any) -> Children:
 
 def _read_content(usage: Usage, output: Any) -> None:
     """A server may announce its answer with an empty chunk, which a chain passes on."""
+    usage.generations = 0
     if type(output) is AIMessageChunk:
         usage.is_content = bool(output.content or output.tool_call_chunks)
     elif isinstance(output, str):
@@ -123,10 +124,11 @@ def _read_usage(usage: Usage, output: Any) -> None:
     else:
         messages = output if isinstance(output, list) else [output]
         reports = [report for message in messages if (report := getattr(message, "usage_metadata", None))]
+    usage.generations = 1 if isinstance(output, AIMessageChunk | str) else len(reports)
     for report in reports:
-        usage.generations = len(reports)
         usage.prompt_tokens += report["input_tokens"]
         usage.new_tokens += report["output_tokens"]
+        usage.reasoning_tokens += report.get("output_token_details", {}).get("reasoning", 0)
 
 
 def _read_bound_usage(usage: Usage, output: Any) -> None:

@@ -85,6 +85,8 @@ def _read_usage(usage: Usage, output: Any) -> None:
     if counts := getattr(output, "usage", None) or getattr(getattr(output, "response", None), "usage", None):
         usage.prompt_tokens = getattr(counts, "prompt_tokens", None) or getattr(counts, "input_tokens", 0)
         usage.new_tokens = getattr(counts, "completion_tokens", None) or getattr(counts, "output_tokens", 0)
+        details = getattr(counts, "completion_tokens_details", None) or getattr(counts, "output_tokens_details", None)
+        usage.reasoning_tokens = getattr(details, "reasoning_tokens", 0)
     usage.is_content = _has_content(output)
 
 

@@ -80,6 +80,8 @@ class StatedCosts:
         for op in ops:
             key = op.name, op.output_shape, op.known, False, "cpu"
             metered.tally.ops.setdefault(key, OpTally(metered.last_child)).add(op.macs, op.other_flops, None)
+        if metered.caller:
+            metered.caller.macs += sum(op.macs for op in ops)
         self._counted.add(index)
         own = metered if metered.node == index else metered.caller
         if own and own.caller:  # What it handed to NumPy was for this call, so that is no sign of unseen work.

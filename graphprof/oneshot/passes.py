@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from graphprof.core.durations import BUCKETS, GROWTH, Durations
-from graphprof.core.recording import NO_PARENT, Timing
+from graphprof.core.recording import NO_PARENT, Generations, Timing
 from graphprof.discovery.nodes import Found
 from graphprof.tracing.paths import PathKey
+from graphprof.tracing.phases import scaled
 
 Timings = Mapping[int, Timing]  # By path.
 
@@ -118,12 +119,14 @@ class CallTree:
                 streams=round(timing.streams * more_calls),
                 first_item_ns=round(timing.first_item_ns * more_time),
                 durations=_scaled(timing.durations, more_time * timing.calls / (calls or 1), skew),
+                generations=scaled(timing.generations, more_calls, more_time),
             )
         all_net_ns = sum(timing.net_ns for timing in net.values()) * true.total_ns // whole_ns or true.total_ns
         divided[top] = replace(
             true,
             net_ns=all_net_ns - sum(timing.net_ns for timing in divided.values()),
             critical_ns=true.critical_ns - sum(timing.critical_ns for timing in divided.values()),
+            generations=_own_generations(true, measured),
         )
         return divided
 
@@ -143,6 +146,14 @@ class CallTree:
                 critical_ns=timing.critical_ns * net_ns // (timing.net_ns or 1),
             )
         return corrected
+
+
+def _own_generations(true: Timing, deep: Timing) -> Generations:
+    """A model that has no wrapper in a pass gives its generations to its caller, and its usage to nobody."""
+    own, seen = true.generations, deep.generations
+    if own.counted * deep.calls == seen.counted * true.calls and bool(own.followed) == bool(seen.followed):
+        return own
+    return scaled(seen, true.calls / deep.calls, true.total_ns / deep.total_ns)
 
 
 def _median(timing: Timing) -> float:

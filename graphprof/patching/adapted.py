@@ -177,7 +177,7 @@ def wrap_reading_usage(tracer: Tracer, site: Site, function: Function, owner: Re
     def read(result: object) -> object:
         span = tracer.current.get()
         if isinstance(site, UsageSite) and span.route.site is site and span.id != span.parent.id:
-            UsageReader(site).read(span, result)
+            UsageReader(tracer, site).read(span, result)
         return result
 
     def plain(*args: object, **kwargs: object) -> object:

@@ -61,10 +61,12 @@ class Stream:
         self._token: Token[Span] | None = None
         self._sections: Sequence[Span] = ()  # Those that it holds open over a `yield`, innermost first.
         self._first_item = FIRST_ITEM
-        self._usage = UsageReader(site) if isinstance(site, UsageSite) else None
+        self._usage = UsageReader(tracer, site) if isinstance(site, UsageSite) else None
 
     def __del__(self) -> None:
         if self.last is not None:
+            if self._usage:
+                self._usage.add(self.last)
             self._tracer.abandon(self.last)
 
     def resume(self, flags: int, closing: bool = False) -> None:
@@ -130,7 +132,7 @@ class Stream:
         if span is not self.last:
             self._first_item = 0
         else:
-            if self._usage is None or self._usage.read(span, item):
+            if self._usage is None or self._usage.read(span, item, True):
                 span.flags |= self._first_item
                 self._first_item = 0
             if self._end_step(span):
@@ -151,8 +153,10 @@ class Stream:
 
     def end(self, flags: int, result: object = None) -> None:
         if self._span is not None:
-            if self._usage and result is not None and self._span is self.last:
-                self._usage.read(self._span, result)
+            if self._usage and self._span is self.last:
+                if result is not None:
+                    self._usage.read(self._span, result)
+                self._usage.add(self._span)
             self._tracer.finish(self._span, self._token, flags, result)
 
 

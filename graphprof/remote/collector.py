@@ -18,7 +18,7 @@ from graphprof.remote.export import Call, Description, Job
 from graphprof.remote.nodes import Lookup, RemoteNodes
 from graphprof.tracing.batches import WAIT
 from graphprof.tracing.log import FLUSH_AFTER_RUN
-from graphprof.tracing.paths import PathKey, Route
+from graphprof.tracing.paths import PHASES, PathKey, Route
 from graphprof.tracing.span import FAILED, FLUSH, NEW_TRACK, ROOT, UNTIMED, Span, Track
 from graphprof.tracing.tracer import next_id
 
@@ -64,7 +64,8 @@ class Collector(Attachment):
 
     def spans_of(self, source: Source, job: Job, parent: Span, shift: int, track: Track) -> list[tuple[Call, Span]]:
         """A timed job's calls as spans under `parent`, with the root on `track`. `shift` is added to their times."""
-        self._add_tokens(source, job, parent.route)
+        for path, generations in job.generations:
+            self.tracer.paths.add_generations(self.route(source, path, parent.route).path, generations)
         by_id: dict[int, Span] = {}
         spans, idle = [], self.tracer.idle
         for call in sorted(job.calls, key=_BY_ID):  # A parent's id is less than its children's.
@@ -84,11 +85,6 @@ class Collector(Attachment):
             spans.append((call, span))
         return spans
 
-    def _add_tokens(self, source: Source, job: Job, caller: Route) -> None:
-        for path, tokens in job.tokens:
-            path = self.route(source, path, caller).path
-            self.tracer.paths.add_tokens(path, tokens.generations, tokens.prompt, tokens.new)
-
     def log(self, spans: Sequence[Span]) -> None:
         log = self.tracer.log
         log.spans += spans
@@ -98,12 +94,13 @@ class Collector(Attachment):
 
     def count(self, source: Source, job: Job, caller: Route, root: Span) -> None:
         """Add a metered job's figures. A process without torch has no meter, and has timed its calls instead."""
-        self._add_tokens(source, job, caller)
         nodes = dict(enumerate(source.nodes))
         timed = Counter(
             c.path for c in job.calls if not (c.flags & (UNTIMED | FLUSH) or c.step or c.sent_ns is not None)
         )
-        counted = [(path, Metering(calls)) for path, calls in timed.items() if WAIT not in source.paths[path].shapes]
+        real = [path for path in timed if WAIT not in source.paths[path].shapes]
+        counted = [(path, Metering(timed[path])) for path in real if source.paths[path].shapes not in PHASES]
+        counted += [(path, Metering(generations=generations)) for path, generations in job.generations]
         figures = [(path, renumber_ops(metering, nodes)) for path, metering in job.meterings] + counted
         self.add_meterings(root, [(self.route(source, path, caller).path, metering) for path, metering in figures])
 

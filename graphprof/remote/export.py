@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from graphprof.core.recording import Metering, Recording, Tokens
+from graphprof.core.recording import Generations, Metering, Recording
 from graphprof.options import Options
 from graphprof.tracing.paths import PathKey
 from graphprof.tracing.span import Track
@@ -45,14 +45,14 @@ class Job(Struct):
 
     calls: list[Call] = field(default_factory=list)
     meterings: list[tuple[int, Metering]] = field(default_factory=list)  # With their paths.
-    tokens: list[tuple[int, Tokens]] = field(default_factory=list)
+    generations: list[tuple[int, Generations]] = field(default_factory=list)
     context: Context | None = None
     arrived_ns: int | None = None  # None until its root call has been exported.
 
     def add(self, other: Job) -> None:
         self.calls += other.calls
         self.meterings += other.meterings
-        self.tokens += other.tokens
+        self.generations += other.generations
 
     def paths(self) -> set[int]:
         return {*(call.path for call in self.calls), *(path for path, _ in self.meterings)}

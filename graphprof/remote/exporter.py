@@ -144,7 +144,7 @@ class Exporter(Attachment):
                 call = Call(span.id, span.parent.id, path, start, end, flags, span.step, track, sent_ns, inputs)
                 job.calls.append(call)
         self._add_meterings(jobs, (entry[0] for entry in finished), still_open)
-        self._add_tokens(jobs)
+        self._add_generations(jobs)
         open_runs = frozenset(span.run.id for span in still_open if span.flags & ROOT or type(span) is Hop)
         return Export(self.tracer.host(), jobs, open_runs, self._description(any(j.meterings for j in jobs.values())))
 
@@ -156,13 +156,13 @@ class Exporter(Attachment):
                 jobs.setdefault(runs.get(run, 0), Job()).meterings.append((path, metering))
             del self._committed[:count]
 
-    def _add_tokens(self, jobs: dict[int, Job]) -> None:
+    def _add_generations(self, jobs: dict[int, Job]) -> None:
         """They are counted by path, so each path's go with the last job that took it."""
         paths = self.tracer.paths
-        last = {path: job for job in jobs.values() for path in job.paths()} if paths.tokens else {}
+        last = {path: job for job in jobs.values() for path in job.paths()} if paths.generations else {}
         with paths.lock:
-            for path in last.keys() & paths.tokens.keys():
-                last[path].tokens.append((path, paths.tokens.pop(path)))
+            for path in last.keys() & paths.generations.keys():
+                last[path].generations.append((path, paths.generations.pop(path)))
 
     def _description(self, has_metered: bool) -> Description | None:
         """None if the last one still holds."""

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from graphprof.core.recording import NO_PARENT, Explanation, Metering, Path, Run, Timing, Tokens
+from graphprof.core.merge import add_generations
+from graphprof.core.recording import NO_PARENT, Explanation, Generations, Metering, Path, Run, Timing
 
 OTHER_SHAPES = "other shapes"
+# In place of shapes, these mark the paths that only time a generation's phases.
+PHASES = FIRST_PREFILL, LATER_PREFILL, DECODE = "first prefill", "later prefill", "decode"
 _SPARE_PATHS = 10_000
 _PATHS_PER_NODE = 8
 
@@ -62,7 +65,7 @@ class PathTable:
         self.top = Route(NO_PARENT, None, "", NO_PARENT, ())
         self.nodes = 0
         self.lock = threading.RLock()
-        self.tokens: dict[int, Tokens] = {}  # By path.
+        self.generations: dict[int, Generations] = {}  # Those of timed calls, by path.
         self._paths: dict[PathKey, int] = {}
         self._first_between: dict[tuple[int, int, str], int] = {}
         self._shared_routes: dict[tuple[int, int, tuple[str, ...]], Route] = {}
@@ -71,10 +74,9 @@ class PathTable:
         with self.lock:
             return list(self._paths)
 
-    def add_tokens(self, path: int, generations: int, prompt: int, new: int) -> None:
+    def add_generations(self, path: int, added: Generations) -> None:
         with self.lock:
-            before = self.tokens.get(path, Tokens())
-            self.tokens[path] = Tokens(before.generations + generations, before.prompt + prompt, before.new + new)
+            self.generations[path] = add_generations([self.generations.get(path, Generations()), added])
 
     def route(self, caller: Route, site: Site, shapes: str) -> Route:
         if (route := caller.next.get((site, shapes))) is not None:
@@ -82,7 +84,8 @@ class PathTable:
         model, methods = (site.node, (site.method,)) if site.is_model else (caller.model, caller.methods)
         with self.lock:
             key = PathKey(caller.path, site.node, shapes)
-            if key not in self._paths and len(self._paths) >= _SPARE_PATHS + _PATHS_PER_NODE * self.nodes:
+            is_full = len(self._paths) >= _SPARE_PATHS + _PATHS_PER_NODE * self.nodes
+            if is_full and key not in self._paths and shapes not in PHASES:
                 key = key._replace(shapes=shapes and OTHER_SHAPES)
                 if (path := self._first_between.get((caller.node, site.node, key.shapes))) is not None:
                     route = Route(path, site, key.shapes, model, methods)
@@ -96,7 +99,6 @@ def used_paths(
     keys: Sequence[PathKey],
     timings: Mapping[int, Timing],
     meterings: Mapping[int, Metering],
-    tokens: Mapping[int, Tokens],
     timeline: tuple[Run, ...],
     explanations: Mapping[int, Explanation] = {},
 ) -> tuple[tuple[Path, ...], tuple[Run, ...]]:
@@ -106,8 +108,7 @@ def used_paths(
         if index in used:
             used.add(keys[index].parent)
     moved = {old: new for new, old in enumerate(sorted({NO_PARENT, *used}), NO_PARENT)}
-    untimed, unmetered, no_tokens = Timing(), Metering(), Tokens()
-    unexplained = Explanation()
+    untimed, unmetered, unexplained = Timing(), Metering(), Explanation()
     paths = tuple(
         Path(
             moved[key.parent],
@@ -115,7 +116,6 @@ def used_paths(
             key.shapes,
             timings.get(index, untimed),
             meterings.get(index, unmetered),
-            tokens.get(index, no_tokens),
             explanations.get(index, unexplained),
         )
         for index, key in enumerate(keys)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphprof.core.analysis import Analysis, Share
+from graphprof.core.generation import generators
 from graphprof.core.metrics import METRICS, percent
 from graphprof.core.recording import NO_PARENT
 from graphprof.core.totals import Results, Totals, is_noisy
@@ -49,6 +50,7 @@ def figures(results: Results) -> list[str]:
         lines.append(_memory(whole, totals))
     if whole.timed:
         lines += _times(analysis, totals)
+    lines += map(_generation, generators(analysis, outermost=True)[:_GAPS_OF_A_KIND])
     return [*lines, *apart(analysis)] or ([] if analysis.recording.paths else ["Nothing has been recorded yet."])
 
 
@@ -124,6 +126,22 @@ def _memory(whole: Share, totals: Totals) -> str:
     if totals.allocator_peak_bytes is not None:
         parts.append(f"allocator peak {human(totals.allocator_peak_bytes, 'B')}")
     return "Memory: " + ", ".join(parts)
+
+
+def _generation(share: Share) -> str:
+    words = {
+        "prompt_tokens": "{} prompt tokens",
+        "new_tokens": "{} new",
+        "first_token_s": "the first after {}",
+        "tokens_per_s": "then {} tokens/s",
+        "kv_bytes": "KV cache {}",
+    }
+    parts = [
+        text.format(_figure(share, id, unit="number" if "tokens" in id else ""))
+        for id, text in words.items()
+        if METRICS[id].read(share) is not None
+    ]
+    return f"Generation by {share.analysis.recording.nodes[share.nodes[0]].name}: {', '.join(parts)}"
 
 
 def _latency(share: Share, runs: int) -> str:

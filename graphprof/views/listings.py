@@ -9,6 +9,7 @@ from graphprof.core.analysis import Analysis, Value
 from graphprof.core.merge import add_values
 from graphprof.core.metrics import METRICS, marks_of, percent
 from graphprof.views.functions import python
+from graphprof.views.generation import generations
 from graphprof.views.grid import Heading
 from graphprof.views.listing import METER, NODE, Item, Listing, add_up, headings_of, need, with_total
 from graphprof.views.ops import ops
@@ -139,6 +140,7 @@ def values(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
 LISTINGS: dict[str, Callable[[Analysis, bool | None, int | None], Listing]] = {
     "ops": ops,
     "python": python,
+    "generation": generations,
     "params": params,
     "calls": calls,
     "values": values,

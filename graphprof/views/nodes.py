@@ -181,6 +181,7 @@ def default_columns(analysis: Analysis, flat: bool) -> list[str]:
     recording = analysis.recording
     timings = analysis.timings if analysis.timed else ()
     timed, metered = analysis.timed or not analysis.metered, analysis.metered
+    generations = (part.generations for path in recording.paths for part in (path.timing, path.metering))
     wanted = {
         "output_shape": not timed,
         "calls": timed or not {1}.issuperset(analysis.metered_calls),
@@ -188,7 +189,8 @@ def default_columns(analysis: Analysis, flat: bool) -> list[str]:
         "p50_s": timed,
         "p95_s": timed and not metered,
         "first_item_s": any(timing.streams for timing in timings),
-        **dict.fromkeys(["prompt_tokens", "new_tokens"], any(path.tokens.generations for path in recording.paths)),
+        **dict.fromkeys(["prompt_tokens", "new_tokens"], any(g.counted > g.local for g in generations)),
+        **dict.fromkeys(["prefill_s", "decode_s"], any(timing.generations.local for timing in timings)),
         "total_s": timed and not metered,
         "total_pct": timed,
         "net_pct": timed,

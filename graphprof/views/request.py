@@ -34,5 +34,5 @@ class Request(NamedTuple):
             check_count("depth", self.depth, 0)
             if self.view not in ("tree", "flat"):
                 raise ValueError(f"depth applies to the tree and flat views, not to {self.view}: use where")
-        if self.fold is not None and self.view in ("params", "values"):
+        if self.fold is not None and self.view in ("generation", "params", "values"):
             raise ValueError(f"fold applies to the tree, flat, types, kinds, ops and calls views, not to {self.view}")
