@@ -85,6 +85,8 @@ def outcome(model, **options):
     run, reads = Tape.run, []
     with mock.patch.object(Tape, "run", lambda tape: (reads.append(len(tape.placeholders)), run(tape))):
         alone = graphprof.summary(model, shapes_only=True, **options)._recording
+    if alone != real:  # The first run may have filled a cache.
+        real = graphprof.summary(model, shapes_only=False, **options)._recording
     return "DIFFERENT" if alone != real else "equal, and values were read" if any(reads) else "equal"
 
 
@@ -97,11 +99,35 @@ def vision_outcome(name):
     return outcome(model)
 
 
+def narrow(config):
+    """So that a language model's weights fit in memory."""
+    for key, value in list(vars(config).items()):
+        if hasattr(value, "sub_configs"):
+            narrow(value)
+        elif type(value) is int and key.endswith("token_id"):
+            setattr(config, key, min(value, 1999))
+        elif type(value) is int and key.startswith("vocab_size"):
+            setattr(config, key, min(value, 2000))
+    heads = vars(config).get("num_attention_heads")
+    if type(heads) is int and vars(config).get("hidden_size", 0) > 1024:
+        config.hidden_size = heads * 16
+
+
 def transformers_outcome(name):
+    from transformers import AutoConfig, AutoModel
+    from transformers.initialization import no_init_weights
+
     try:
-        if sum(p.numel() for p in inputs.build(name, "meta", small=True).parameters()) > MOST_PARAMS:
-            return "not run"
-        model = inputs.build(name, "cpu", small=True)
+        config = AutoConfig.for_model(name, **inputs.SETTINGS.get(name, {}))
+        inputs.shrink(config)
+        narrow(config)
+        with torch.device("meta"):
+            if sum(p.numel() for p in AutoModel.from_config(config).parameters()) > MOST_PARAMS:
+                return "not run"
+        with no_init_weights():
+            model = AutoModel.from_config(config)
+        for parameter in model.parameters():
+            parameter.data.fill_(0.01)
     except Exception:
         return "not run"
     return outcome(model)

@@ -149,3 +149,15 @@ def test_several_unknown_inputs_are_not_guessed():
 
     with pytest.raises(ValueError, match="cannot guess"):
         graphprof.summary(Denoiser(2, 2))
+
+
+def test_an_onnx_session_states_its_inputs():
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    graph = """<ir_version: 8, opset_import: ["": 17]>
+        net (double[batch, 6, 4] x, double[4, 2] w, int64[batch, length] ids)
+            => (double[batch, 6, 2] y) { y = MatMul(x, w) }"""
+    session = runtime.InferenceSession(onnx.parser.parse_model(graph).SerializeToString())
+    totals = graphprof.summary(session).totals
+    assert totals.macs == 48
+    assert all(shape in totals.input_shape for shape in ("float64[1, 6, 4]", "int64[1, 128]"))
+    assert graphprof.summary(session, input_shape=[(3, 6, 4), (4, 2), (3, 5)]).totals.macs == 144

@@ -357,3 +357,21 @@ def test_each_of_several_inputs_is_timed_and_compute_is_their_mean(clock):
     for inputs, repeats, mean_s in [(items, 6, 14 / 3), (itertools.cycle(items), 2, 2.5)]:
         totals = graphprof.profile(Scaling(4, 1), (), {"extra": 0}, inputs=inputs, repeats=repeats, clock=clock).totals
         assert (totals.runs, totals.mean_s) == (repeats, pytest.approx(mean_s))
+
+
+def test_an_openai_client_needs_a_request():
+    client = pytest.importorskip("openai").OpenAI(base_url="http://127.0.0.1:1", api_key="none")
+    with pytest.raises(TypeError, match="pass a function that makes one"):
+        graphprof.profile(client)
+
+
+def test_a_serve_handle_is_for_a_profiler():
+    handle = pytest.importorskip("ray.serve.handle").DeploymentHandle
+    with pytest.raises(TypeError, match=r"Profiler\(handle\)"):
+        graphprof.profile(handle.__new__(handle), 1)
+
+
+def test_the_method_shown_is_the_one_that_an_adapter_chose():
+    nlp = pytest.importorskip("spacy").blank("en")
+    assert "Method: pipe" in str(graphprof.profile(nlp, ["A river.", "A sea."], repeats=1))
+    assert "Method: __call__" in str(graphprof.summary(nlp, "A river."))

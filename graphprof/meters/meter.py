@@ -100,7 +100,7 @@ class Meter:
 
     def completed(self, recording: Recording) -> Recording:
         """With what the meter knows besides the figures of each path."""
-        unknown = self._of_unknown_compute(recording)
+        unknown = self._of_unknown_compute(recording) | self.unseen.in_numpy
         nodes = tuple(replace(node, opaque=True) if at in unknown else node for at, node in enumerate(recording.nodes))
         recording = self.stated.completed(replace(recording, nodes=nodes))
         return replace(

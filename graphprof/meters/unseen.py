@@ -1,19 +1,23 @@
 """Noticing the work that torch's dispatcher never sees: in NumPy, or in a Triton or C++ kernel.
 
 There are three signs of it. Memory that no seen op has written is read or returned. A weight is handed out, and
-no op uses it. Or a layer hands a tensor to NumPy and takes numbers back.
+no op uses it. Or a layer hands a tensor to NumPy and takes numbers back. The code of a pipeline computes in NumPy
+if it hands a tensor over and then has new numbers, or has a matrix at hand.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FrameType
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from graphprof.core.recording import Gap
+from graphprof.core.recording import NO_PARENT, Gap
 from graphprof.discovery.nodes import Found
 from graphprof.meters.dispatch import Op
 from graphprof.meters.memory import PLAIN
@@ -34,6 +38,22 @@ def _storages(arrays: Iterable[object]) -> list[torch.UntypedStorage]:
     return [t.untyped_storage() for t in dense if t.layout is torch.strided and torch._C._has_storage(t) and t.numel()]
 
 
+def _is_computed(array: object) -> bool:
+    """Whether it is an array of floats that is no mere view of a tensor."""
+    is_floats = isinstance(array, np.ndarray) and array.dtype.kind == "f"
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return is_floats and not isinstance(array, Tensor)
+
+
+def _has_a_global_matrix(frame: FrameType) -> bool:
+    """Whether the program's own function among the callers names one, such as a search index."""
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("graphprof.", "torch.", "numpy.")):
+        frame = frame.f_back
+    values = map(frame.f_globals.get, frame.f_code.co_names)
+    return any(isinstance(value, np.ndarray) and value.ndim > 1 and _is_computed(value) for value in values)
+
+
 class UnseenWork:
     def __init__(self, nodes: Sequence[Found]) -> None:
         self._nodes = nodes
@@ -41,6 +61,7 @@ class UnseenWork:
         self._weights: WeakKeyDictionary[torch.UntypedStorage, int] | None = None  # With their ids.
         self._addressed: dict[int, int] = {}  # The node that took the address of each weight, by its id.
         self._signs: dict[int, str] = {}  # By node.
+        self.in_numpy: set[int] = set()  # The nodes, other than torch modules, that compute there.
 
     def forget_weights(self) -> None:
         self._weights = None
@@ -49,8 +70,8 @@ class UnseenWork:
         self, op: Op, args: Sequence[object], kwargs: Mapping[str, object], results: Sequence[Tensor], call: MeteredCall
     ) -> None:
         if op.name == "lift_fresh":
-            if call.has_exported and results[0].is_floating_point() and self._nodes[call.node].is_module:
-                self._signs.setdefault(call.node, "computes in NumPy")
+            if call.has_exported and results[0].is_floating_point():
+                self._note_numpy(call)
         elif op.leaves_unwritten:
             self.unwritten.update(dict.fromkeys(_storages(results), call.node))
         else:
@@ -58,6 +79,18 @@ class UnseenWork:
                 self._take(arrays_in([args if "." in op.name else results, kwargs.get("out")]))
             if not op.is_free:
                 self.on_read(arrays_in(args[kwargs.get("beta") == 0 :]))
+
+    def on_return(self, result: object, call: MeteredCall) -> None:
+        if isinstance(result, Tensor | tuple):
+            self.on_read(arrays_in(result))
+        if call.has_exported and any(map(_is_computed, arrays_in(result))):
+            self._note_numpy(call)
+
+    def _note_numpy(self, call: MeteredCall) -> None:
+        if self._nodes[call.node].is_module:
+            self._signs.setdefault(call.node, "computes in NumPy")
+        elif call.last_child == NO_PARENT or self._nodes[call.last_child].is_module:  # Or the work may be that stage's.
+            self.in_numpy.add(call.node)
 
     def on_read(self, arrays: Iterable[object]) -> None:
         for node in self._take(arrays):
@@ -72,6 +105,8 @@ class UnseenWork:
             weights += [parameter for node in self._nodes for _, parameter in node.parameters()]
             self._weights = WeakKeyDictionary({storage: id(p) for p in weights for storage in _storages([p])})
         call.has_exported |= method == "numpy"
+        if method == "numpy" and tensor.is_floating_point() and _has_a_global_matrix(sys._getframe()):
+            self._note_numpy(call)
         for key in filter(None, map(self._weights.get, _storages([tensor]))):
             if method == "numpy":
                 self._signs.setdefault(call.node, "hands weights to NumPy")

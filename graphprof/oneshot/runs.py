@@ -67,7 +67,11 @@ def record_runs(
         recording = attachment.recording(*timed)  # While the modules are in the mode that they ran in.
     if on_meta:
         recording = replace(recording, gaps=(*recording.gaps, *unfused_kernels(recording, nodes)))
-    methods = {attachment.catalog.index_of(holder): method_name(holder, name) for holder, name in subject.calls}
+    entered = {
+        route.node: route.methods[0] for route in reversed(attachment.tracer.paths.top.next.values()) if route.methods
+    }
+    roots = {attachment.catalog.index_of(holder): (holder, name) for holder, name in subject.calls}
+    methods = {at: method_name(*call, entered.get(at)) for at, call in roots.items() if at is not None}
     named = [replace(node, method=methods[at]) if at in methods else node for at, node in enumerate(recording.nodes)]
     return replace(recording, nodes=tuple(named))
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from graphprof.discovery.adapters import adapter_for
+from graphprof.discovery.adapters import adapter_for, package_of
 from graphprof.discovery.functions import FUNCTION_CALL, by_name, holder_of, name_of, signature_of
 from graphprof.discovery.kinds import Kind
 from graphprof.discovery.roots import are_roots, no_entry
@@ -35,6 +35,7 @@ def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
     is_bound = isinstance(model, MethodType) and not isinstance(model.__self__, type)
     if is_bound and method is None and getattr(model.__self__, model.__name__, None) == model:
         model, method = model.__self__, model.__name__
+    _refuse_clients(model, method)
     kind = Kind(type(model))
     plain = isinstance(model, FunctionType | BuiltinFunctionType | MethodType | functools.partial)
     takes_patch = kind.may_be_model and is_mutable_class(type(model))  # A Cython type does not.
@@ -46,6 +47,20 @@ def subject_of(model: Any, method: str | None, arguments: Arguments) -> Subject:
     roots = list(model.values()) if are_roots(model) else [model]
     calls = [(root, method or _main_method(root, arguments)) for root in roots]
     return Subject(model, calls, None, (method,) if method else ())
+
+
+def _refuse_clients(model: object, method: str | None) -> None:
+    classes = {(package_of(cls), cls.__name__) for cls in type(model).__mro__}
+    if ("ray", "DeploymentHandle") in classes:
+        raise TypeError(
+            "a Ray Serve application runs in its replicas, so it cannot be run here: "
+            "send it requests inside `with graphprof.Profiler(handle) as profiler:`"
+        )
+    if ("openai", "BaseClient") in classes and method is None:
+        raise TypeError(
+            "an OpenAI client does not say which request to make: "
+            "pass a function that makes one, such as `lambda: client.chat.completions.create(...)`"
+        )
 
 
 def _main_method(model: object, arguments: Arguments) -> str:
@@ -107,18 +122,27 @@ def _accepts(method: Any, arguments: Arguments) -> bool:
     return True
 
 
-def method_name(root: object, method: str) -> str:
-    """As a report shows it. Calling a torch module is known as its `forward`, and a function has no method."""
+def method_name(root: object, method: str, entered: str | None) -> str:
+    """As a report shows it. Calling a torch module is known as its `forward`, and a function has no method.
+
+    entered: the first of its methods that was seen to run, which an adapter may have chosen by the input.
+    """
+    if entered and _default_call(root, method):
+        return entered
     if method == "__call__" and isinstance(root, torch.nn.Module) and "forward" in Kind(type(root)).entries:
         return "forward"
     return "" if method == FUNCTION_CALL else method
 
 
+def _default_call(model: object, method: str) -> Callable[..., object] | None:
+    adapter = adapter_for(type(model))
+    return adapter.default_call if adapter and method == adapter.default_method else None
+
+
 def callable_of(model: Any, method: str) -> Callable[..., object]:
     """What a run calls. Ask for each run, since wrappers come and go."""
-    adapter = adapter_for(type(model))
-    if adapter and adapter.default_call and method == adapter.default_method:
-        return functools.partial(adapter.default_call, model)
+    if call := _default_call(model, method):
+        return functools.partial(call, model)
     return cast(Callable[..., object], model if method == "__call__" else getattr(model, method))
 
 
