@@ -14,6 +14,7 @@ import inputs
 import latency
 import models
 import roofline
+import sampler
 import scale
 import torch
 import tracers
@@ -31,6 +32,7 @@ PARTS = {
     "latency": latency.against_torchmeter,
     "findings": findings.first_findings,
     "roofs": roofline.against_real_ops,
+    "sampler": sampler.against_a_stopwatch,
     "gpu": gpu.check_all,
     "scale": scale.operations,
     "commands": scale.commands,
