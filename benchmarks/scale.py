@@ -21,7 +21,7 @@ from torch import nn
 
 import graphprof
 
-NODES = 500
+NODES = 300
 X = torch.ones(1, 4)
 ROOFS = {"flops_per_s": 1e11, "bytes_per_s": 1e10}
 TABLE_FORMATS = ("text", "github", "latex_booktabs", "html", "csv")
@@ -348,11 +348,11 @@ def commands():
     def command(*arguments, tries=1):
         words = [sys.executable, "-m", "graphprof", *map(str, arguments)]
         run = partial(subprocess.run, words, cwd=folder, check=True, capture_output=True)
-        return f"{min(seconds(run) for _ in range(tries)):.2f}"
+        return min(seconds(run) for _ in range(tries))
 
     columns = {}
     with tempfile.TemporaryDirectory() as folder:
-        for size in (100, 2_000, 20_000):
+        for size in (200, 2_000, 20_000):
             torch.save(repeated(size), Path(folder, "model.pt"))
             code = "import torch\nmodel = torch.load('model.pt', weights_only=False)\n"
             Path(folder, "subject.py").write_text(code + "if __name__ == '__main__': model(torch.ones(1, 4))\n")
@@ -362,8 +362,11 @@ def commands():
                 "run": command("run", "subject.py"),
                 "show": command("show", "a.json", tries=3),
                 "compare": command("compare", "a.json", "b.json", tries=3),
+                "compare --by node": command("compare", "a.json", "b.json", "--by", "node"),
             }
-    show_columns(columns, "whole command, s")
+    rows = [(name, [times[name] for times in columns.values()]) for name in next(iter(columns.values()))]
+    cells = [(name, *(f"{s:.2f}" for s in times), f"{times[2] / times[1]:.1f}") for name, times in rows]
+    show(cells, ["whole command, s", *columns, "last over middle"])
     code = "import time; start = time.perf_counter(); import graphprof; {}; print(time.perf_counter() - start)"
     uses = {"import graphprof": "pass", **{f"and graphprof.{use}": f"graphprof.{use}" for use in ("load", "Profiler")}}
     times = {name: min(in_a_new_process(code.format(use)) for _ in range(3)) for name, use in uses.items()}
