@@ -48,9 +48,9 @@ def _plain_text(value: object) -> str:
 
 def loads(data: str | bytes) -> Recording:
     """A saved report, or TVM's profiling JSON."""
-    with suppress(ValueError, msgspec.DecodeError, RecursionError):  # The long way says what is wrong.
+    with suppress(ValueError, msgspec.DecodeError, RecursionError):  # The long way migrates, or says what is wrong.
         fields = asdict(msgspec.json.decode(data, type=_File))
-        if fields.pop("format") == "graphprof" and 1 < fields.pop("version") <= VERSION:
+        if fields.pop("format") == "graphprof" and fields.pop("version") == VERSION:
             _check(recording := Recording(**fields))
             return recording
     try:
