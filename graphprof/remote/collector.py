@@ -134,9 +134,7 @@ class Collector(Attachment):
     def recording(self, timings: Mapping[int, Timing], timeline: tuple[Run, ...]) -> Recording:
         self._commit()
         recording = self.remote.completed(super().recording(timings, timeline))
-        calls, nodes = ((path.node, path.timing.calls) for path in recording.paths), recording.nodes
-        unlinked = self.tracer.unlinked.gaps(calls, lambda node: nodes[node].name)
-        recording = replace(recording, gaps=(*recording.gaps, *unlinked))
+        recording = replace(recording, gaps=(*recording.gaps, *self.tracer.unlinked.gaps_of(recording)))
         return replace(recording, paths=self._with_remote_peaks(recording.paths)) if self._meter else recording
 
     def _with_remote_peaks(self, paths: tuple[Path, ...]) -> tuple[Path, ...]:
