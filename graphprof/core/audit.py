@@ -218,8 +218,9 @@ def _uncounted_ops(sums: Sums) -> list[Gap]:
 def _outside_torch(sums: Sums) -> list[Gap]:
     opaque = {node for node in sums.opaque_nodes if any(sums.metered_calls[at] for at in sums.paths_of[node])}
     with_torch = {node for node in opaque if any(sums.flops_below[at] for at in sums.paths_of[node])}
-    # A pipeline of torch models may keep an array, such as a search index. That matters once it takes much time.
-    opaque -= {node for node in with_torch if sums.recording.nodes[node].declares and not _is_slow(sums, node)}
+    # A pipeline of torch models may keep an array, such as a search index. That matters unless it is seen to be quick.
+    if sums.root_ns:
+        opaque -= {node for node in with_torch if sums.recording.nodes[node].declares and not _is_slow(sums, node)}
     outermost = _outermost(sums, opaque)
     text = (
         f"Not counted: the work of {_names(sums, outermost)} outside torch; "
