@@ -124,7 +124,7 @@ class Report:
     ) -> Table:
         """Choose rows and columns. Whatever is hidden, its cost stays in the rows shown.
 
-        view: "tree", "flat", "types", "kinds", "ops", "generation", "params", "calls" or "values".
+        view: "tree", "flat", "types", "kinds", "ops", "python", "generation", "params", "calls" or "values".
         columns: ids and bundles for an exact list, or "+id", "-id" and `Column`s to change the default.
         depth: the deepest level shown; the root is 0.
         where: a pattern on names and types, or a function of a row.

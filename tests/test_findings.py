@@ -2,6 +2,7 @@
 
 import io
 import re
+import time
 from dataclasses import dataclass, field
 from html import unescape
 
@@ -89,7 +90,7 @@ def made_up(root, explained=True, timed=True, **others):
     calls, paths = [(root, -1)], []
     for at, (call, parent) in enumerate(calls):
         calls += [(child, at) for child in call.children]
-        counts, times = tuple(count for count, _ in call.ops()), tuple(time for _, time in call.ops())
+        counts, times = tuple(count for count, _ in call.ops()), tuple(one for _, one in call.ops())
         python_ns, wait_ns, seen = round(call.python * MS), round(call.waiting * MS), not call.beside
         samples = (
             Sample("deepcopy", "copy.py", 128, python_ns=python_ns, count=30),
@@ -98,7 +99,7 @@ def made_up(root, explained=True, timed=True, **others):
         timing = Timing(call.calls, 0, call.total_ns, call.net_ns, call.net_ns * seen, call.total_ns * seen)
         explanation = Explanation(
             calls=call.calls,
-            op_ns=sum(time.ns for time in times),
+            op_ns=sum(one.ns for one in times),
             python_ns=python_ns,
             wait_ns=wait_ns,
             ops=times,
@@ -354,6 +355,22 @@ def test_findings_outlive_saving_merging_and_focus(report, tmp_path):
     assert found(report.focus("b")) == [("b", "compute", 100)]
 
 
+def test_a_real_wait_is_found_and_compared():
+    class Client:
+        def predict(self, seconds):
+            time.sleep(seconds)
+
+    slow, quick = (graphprof.explain(Client(), seconds, warmup=0, repeats=1) for seconds in (0.2, 0.1))
+    assert ("Client", "waiting") in found(slow, "node", "cause")
+    assert len(graphprof.compare({"slow": slow, "quick": quick}, columns=["wait_s"])) == 2
+
+
+def test_the_page_opens_with_them(report, browser, tmp_path):
+    report.save(tmp_path / "report.html")
+    shown = browser((tmp_path / "report.html").as_uri(), lambda page: page.locator("#answer li").all_inner_texts())
+    assert shown == [finding.text for finding in report.findings]
+
+
 def test_findings_come_first_for_people(report):
     first, second = (finding.text for finding in report.findings)
     for text in (str(report), str(report.table("flat")), report.summary(True), report.summary(True, tablefmt="github")):
@@ -362,7 +379,7 @@ def test_findings_come_first_for_people(report):
     console.print(report)
     assert " ".join(console.file.getvalue().split()).startswith(f"1. {first} 2. {second} ")
     for html in (report._repr_html_(), report.render("page")):
-        assert html.index(f"<ol><li>{first}</li>") < html.index("<table")
+        assert html.index(f"<ol><li><b>a:</b>{first[2:]}</li>") < html.index("<table")
 
 
 def test_data_and_papers_stay_clean(report):
@@ -383,6 +400,6 @@ def test_a_name_in_a_finding_stays_text(name):
     report = made_up(plain("app", [Call(name, waiting=75), Call("b", compute=25)]))
     markdown = report.summary(True, tablefmt="github")
     for html in (MarkdownIt("commonmark").render(markdown), report._repr_html_(), report.render("page")):
-        item = re.search(r"<ol>\s*<li>(.*?)</li>", html, re.DOTALL)[1].replace("<!-- -->", "")
+        item = re.sub("<!-- -->|</?b>", "", re.search(r"<ol>\s*<li>(.*?)</li>", html, re.DOTALL)[1])
         assert "<" not in item and unescape(item) == report.findings[0].text
     assert not re.search(r"@\w|(?<!&)#\d", markdown)

@@ -15,7 +15,7 @@ from graphprof.findings.places import Place, Places
 from graphprof.views.entries import Entry
 from graphprof.views.units import human
 
-_MOST, _NEARLY_ALL = 0.5, 0.8
+_MUCH, _MOST, _NEARLY_ALL = 0.33, 0.5, 0.8
 _OF_A_STAGE = 3
 _SLOW_DTYPE = 2  # Times slower than float32.
 
@@ -47,10 +47,11 @@ class Case(NamedTuple):
         return f", at {pct:.0f}% of {whose} {what}" if pct < 100 else f", at or above {whose} {what}"
 
     def phase(self, name: str, ns: int) -> str:
-        """Such as "decoding is 80% of its time", if that is most of it."""
+        """Such as "decoding is 80% of its time", if that is much of it."""
         timings = [self.latency.paths[path].timing for path in self.place.stage.paths]
         part = ns / (sum(timing.total_ns for timing in timings) or 1)
-        return f"{name} is {min(part, 1):.0%} of its time" if part > _MOST else ""
+        whose = "its" if self.place.node == self.place.stage.name else f"{self.place.stage.name}'s"
+        return f"{name} is {min(part, 1):.0%} of {whose} time" if part > _MUCH else ""
 
 
 def _compute(case: Case) -> tuple[str, str]:

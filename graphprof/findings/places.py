@@ -23,13 +23,8 @@ class Places:
     """The nodes as a tree in which each comes once, and repeats are folded as in a table."""
 
     def __init__(self, latency: Latency) -> None:
-        self._latency, analysis = latency, latency.analysis
-        tops = entries.build(analysis, once=True, idle=False)
-        everything = entries.walk(tops)
-        entries.shorten_labels(everything)
-        entries.weigh(analysis, everything)
-        folding.fold(analysis, everything, tops, room=budget.MAX_ROWS)
-        self._entries = entries.walk(tops)
+        self._latency = latency
+        self._entries = entries.walk(folding.node_tree(latency.analysis, budget.MAX_ROWS))
         self._parents = {child: entry for entry in self._entries for child in entry.children}
         self._totals = self._shares(None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -19,9 +20,11 @@ def text(value: str) -> str:
 
 
 def headline(sentences: Sequence[str]) -> str:
-    if len(sentences) < 2:
-        return "".join(f"<p>{text(line)}</p>" for line in sentences)
-    return f"<ol>{''.join(f'<li>{text(line)}</li>' for line in sentences)}</ol>"
+    """What each sentence is about stands out."""
+    lines = [re.sub(r"\A(.*?:) ", r"<b>\1</b> ", text(line)) for line in sentences]
+    if len(lines) < 2:
+        return "".join(f"<p>{line}</p>" for line in lines)
+    return f"<ol>{''.join(f'<li>{line}</li>' for line in lines)}</ol>"
 
 
 def html_table(grid: Grid, **number_options: Any) -> str:

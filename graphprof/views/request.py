@@ -35,4 +35,4 @@ class Request(NamedTuple):
             if self.view not in ("tree", "flat"):
                 raise ValueError(f"depth applies to the tree and flat views, not to {self.view}: use where")
         if self.fold is not None and self.view in ("generation", "params", "values"):
-            raise ValueError(f"fold applies to the tree, flat, types, kinds, ops and calls views, not to {self.view}")
+            raise ValueError(f"fold does not apply to the {self.view} view, whose rows never repeat")
