@@ -218,7 +218,7 @@ def test_the_values_view():
         ({"view": "graph"}, "tree, flat, types, kinds, ops"),
         ({"columns": ["mac"]}, "unknown column 'mac'.*macs"),
         ({"view": "ops", "depth": 1}, "depth applies"),
-        ({"view": "params", "fold": True}, "fold applies"),
+        ({"view": "params", "fold": True}, "fold does not apply"),
         ({"view": "calls"}, "graphprof.profile"),
         ({"where": 3}, "pattern"),
         ({"where": lambda row: row.size}, "unknown column 'size'"),
