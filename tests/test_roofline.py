@@ -1,5 +1,7 @@
 """Dividing time among its causes, on made-up recordings; and the roofs, whose speeds are left to the benchmarks."""
 
+import pathlib
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -60,6 +62,9 @@ def pipeline(**options):
         (path(view=0.002), "overhead", None),
         (path(ADD, add=4), "memory", 100),  # From a cache.
         (path(ADD, add=1000, python_ms=1), None, 1000 / 1001),  # Far below both roofs.
+        (path(ADD, add=200), "memory", 5),  # With page faults.
+        (path(replace(ADD, calls=100), add=200), None, 5),
+        (path(PRODUCT, mm=200), None, 5),
         (path(TINY, add=5000), None, 0.000096),
         (path(replace(ADD, known=False), add=20), None, None),
         (path(replace(ADD, moved_bytes=None), add=20), None, None),
@@ -93,6 +98,46 @@ def test_roofs_that_disagree_are_unknown():
     assert Roofs([ROOF, replace(ROOF, macs_per_s=55e9)]).of("cpu", "float32").macs_per_s == 55e9
     assert Roofs([ROOF, replace(ROOF, bytes_per_s=90e9)]).of("cpu", "float32") is None
     assert Roofs([replace(ROOF, bytes_per_s=0.0)]).of("cpu", "float32") is None
+
+
+def test_a_row_has_the_cause_of_all_that_it_hides():
+    whole = pipeline()
+    columns = ["bound", "roof_pct", "moved_bytes"]
+    rows = whole.table(columns=columns).to_dict()
+    assert [rows[id] for id in columns] == [["python", "compute", "memory"], [None, 50, 25], [11e7, 1e7, 1e8]]
+    top = whole.table(columns=columns, depth=0).to_dict()
+    assert (top["bound"], top["roof_pct"]) == (["memory"], [pytest.approx(100 * 20 / 65)])
+    assert whole.focus("dense").totals.bound == "compute"
+    assert "compute" in whole.table(columns=columns).render("latex")
+
+
+def test_the_figures_survive_saving_merging_and_comparing(tmp_path):
+    pipeline().save(tmp_path / "report.json")
+    merged = graphprof.merge([graphprof.load(tmp_path / "report.json"), pipeline(flops_per_mac=2)])
+    for totals in (merged.totals, pipeline(flops_per_mac=1).totals):
+        assert (totals.bound, totals.moved_bytes, totals.roof_pct) == ("memory", 11e7, pytest.approx(100 * 20 / 65))
+    apart = graphprof.merge([pipeline(), pipeline(roof=replace(ROOF, macs_per_s=9e12))]).totals
+    assert (apart.bound, apart.roof_pct, apart.moved_bytes) == (None, None, 11e7)
+    variants = {"a": pipeline(), "b": report(path(PRODUCT, mm=10))}
+    compared = graphprof.compare(variants, columns=["bound", "roof_pct", "moved_bytes"]).to_dict()
+    assert (compared["bound"], compared["moved_bytes"]) == (["memory", "compute"], [11e7, 1e7])
+
+
+def test_a_node_moves_what_the_ops_below_it_move():
+    model = nn.Sequential(nn.Embedding(1000, 8), nn.Linear(8, 2))
+    counted = graphprof.summary(model, torch.zeros(3, dtype=torch.int64))
+    lookup, product = 8 * 3 + 4 * 2 * 24, 4 * (24 + 16 + 2 + 6)
+    assert counted.table(columns="moved_bytes").to_dict()["moved_bytes"] == [lookup + product, lookup, product]
+    assert counted.table("ops", columns="moved_bytes").to_dict()["moved_bytes"] == [lookup, product]
+    assert (counted.totals.bound, counted.totals.roof_pct) == (None, None)
+
+
+def test_bytes_that_were_not_counted_are_unknown():
+    mixed = report(path(), own=path(ADD), onnx=path(replace(PRODUCT, moved_bytes=None)))
+    assert dict(mixed.graph.nodes(data="moved_bytes")) == {"app": None, "own": 1e8, "onnx": None}
+    old = graphprof.load(pathlib.Path(__file__).parent / "fixtures" / "format-2.json")
+    assert old.totals.macs and not any(moved for _, moved in old.graph.nodes(data="moved_bytes"))
+    assert old.totals.moved_bytes is None
 
 
 def metered(dtype=torch.float32):
@@ -141,6 +186,15 @@ def test_given_roofs_count_two_flops_a_mac_and_go_to_the_accelerator():
 def test_wrong_roofs_are_refused(given, message):
     with pytest.raises((TypeError, ValueError), match=message):
         roofs.checked_roofs(given)
+
+
+def test_explain_holds_real_ops_against_given_roofs():
+    """They are so low that any machine beats them."""
+    slow = {"flops_per_s": 1e6, "bytes_per_s": 1e6}
+    explained = graphprof.explain(nn.Linear(512, 512), torch.ones(512, 512), warmup=0, repeats=1, roofs=slow)
+    ops = explained.table("ops", where="addmm").to_dict()
+    assert (ops["bound"][0], ops["roof_pct"][0]) == ("compute", pytest.approx(100))
+    assert ops["moved_bytes"][0] == 4 * (3 * 512 * 512 + 512)
 
 
 def drawn(report, **options):

@@ -19,9 +19,9 @@ from graphprof.core.recording import OpCount, OpTime, Path, Roof
 Cause = Literal["compute", "memory", "overhead", "python", "waiting"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 CALL_NS = 5_000  # About what it costs to dispatch an op and allocate its result, or to launch a kernel.
-# An op that takes this many times what it needs is held back by something else. The margin is wide because the page
-# faults of a large new result, which are a cost of memory, can alone take ten times as long as writing it.
-FAR = 30
+_FAR = 10  # An op that takes this many times what it needs is held back by something else.
+# The margin is wider for a call's fixed cost, and where the page faults of a large new result add to writing it.
+_VERY_FAR, _LARGE_BYTES = 30, 8 << 20
 _SAME_MACHINE = 1.5  # Two measurements of one machine's roof differ by less than this factor.
 # Products whose result is in another dtype than their arithmetic.
 _INT8 = re.compile(r"quantized[._](?!.*fp16).*|onednn\.q.*|_int_mm|bitsandbytes\.int8_.*|torchao\.int_.*")
@@ -129,7 +129,9 @@ def _split_op(timed: OpTime, counts: Sequence[OpCount], scale: float, roofs: Roo
         at_roof = min(need.at_roof * scale, timed.ns)  # Operands that are in a cache can beat the memory roof.
     else:  # Such as a view.
         need, at_roof, scale = Split(overhead=CALL_NS * timed.calls / (scale or 1)), 0, scale or 1
-    if timed.ns >= FAR * need.ns * scale or need.ns <= 0:
+    is_large = any((op.moved_bytes or 0) > _LARGE_BYTES * op.calls for op in counts)
+    most = _FAR * need.compute + (_VERY_FAR if is_large else _FAR) * need.memory + _VERY_FAR * need.overhead
+    if timed.ns >= most * scale or need.ns <= 0:
         split = Split(unexplained=timed.ns, at_roof=at_roof)
     else:
         part = timed.ns / need.ns

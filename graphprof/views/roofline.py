@@ -10,14 +10,14 @@ from graphprof.core.analysis import Analysis
 from graphprof.core.errors import check_choice
 from graphprof.core.record import add_up
 from graphprof.core.recording import NO_PARENT, Roof
-from graphprof.core.roofline import Cause, OpSplit, Roofs, split_ops
+from graphprof.core.roofline import Cause, OpSplit, split_ops
 from graphprof.core.totals import Results
 from graphprof.core.words import some
 from graphprof.views import captions
 from graphprof.views.grid import Grid
 from graphprof.views.style import Style
 
-_SLIGHT = 0.002  # Of the ops' time. Smaller points would only stretch the axes.
+_SLIGHT = 0.005  # Of the ops' time. Smaller points would only stretch the axes.
 _NO_TIMES = "a roofline needs the times of ops: use graphprof.explain(), or run inside profiler.explaining()"
 
 
@@ -39,7 +39,7 @@ class Roofline(NamedTuple):
 def make_roofline(results: Results, by: str, device: str | None) -> Roofline:
     """A point for each op of each stage, or for each node. The device is by default the one with most op time."""
     check_choice("by", by, ("op", "node"))
-    analysis, roofs = results.analysis, Roofs(results.recording.roofs)
+    analysis, roofs = results.analysis, results.analysis.roofs
     paths = analysis.counted(range(len(analysis.node_of)))
     timed = [(at, op) for at in paths for op in split_ops(analysis.recording.paths[at], roofs) if op.split.ns > 0]
     device_ns = Counter[str]()
@@ -64,7 +64,7 @@ def make_roofline(results: Results, by: str, device: str | None) -> Roofline:
         for (label, dtype), ops in groups.items()
     ]
     spots.sort(key=lambda spot: -spot.share)
-    spots = [spot for spot in spots if spot.share >= min(_SLIGHT, spots[0].share / 10)]
+    spots = [spot for spot in spots if spot.share >= min(_SLIGHT, spots[0].share / 50)]
 
     used = sorted({roof for _, _, roof in placed})
     rates = {roof.dtype: roof.macs_per_s * analysis.recording.flops_per_mac for roof in used}
@@ -83,8 +83,7 @@ def _why_empty(results: Results, ops: Sequence[OpSplit]) -> str:
         return _NO_TIMES
     if not results.analysis.metered:
         return "a roofline needs the counts of ops: run the model inside profiler.metering() too"
-    roofs = Roofs(results.recording.roofs)
-    if any(roofs.of(roof.device, roof.dtype) is None for roof in results.recording.roofs):
+    if any(results.analysis.roofs.of(roof.device, roof.dtype) is None for roof in results.recording.roofs):
         return "the report is merged from machines or thread counts with different roofs: plot each part by itself"
     return "no timed op has FLOPs, moved bytes and a roof, so there is nothing to plot"
 

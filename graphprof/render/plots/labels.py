@@ -21,44 +21,46 @@ def around(axes: Axes, start: Place, end: Place, margin_pt: float) -> Bbox:
     )
 
 
-def add_label(axes: Axes, text: str, place: Place, bold: bool, taken: list[Bbox], radius_pt: float = 2.2) -> None:
+def add_label(
+    axes: Axes, text: str, place: Place, bold: bool, taken: list[Bbox], radius_pt: float = 2.2, room_pt: float = 90
+) -> None:
     """Put it in the nearest free spot, with a line to its point if that is far. Only a bold one may cover others."""
     look: dict[str, Any] = {
         "fontsize": canvas.SMALL_PT + 0.5,
         "fontweight": "bold" if bold else "normal",
         "ha": "center",
         "va": "center",
+        "linespacing": 1.0,
     }
-    label = axes.annotate(canvas.wrapped(text, 90), place, (0, 0), textcoords="offset points", **look)
+    label = axes.annotate(canvas.wrapped(text, room_pt), place, (0, 0), textcoords="offset points", **look)
     label.set_in_layout(False)
     centred, pixels = label.get_window_extent(), axes.figure.dpi / 72
+    x, y = axes.transData.transform(place)
+    near = [other for other in taken if other.overlaps(centred.padded(centred.width + 40 * pixels))]
     spots = []
     for distance in _DISTANCES_PT:
         for right, up in _DIRECTIONS:
-            gap = (radius_pt + distance) * pixels * (0.6 if right and up else 1)
+            step = pixels * (0.7 if right and up else 1)
+            gap = (radius_pt + distance) * step
             shift = right * (gap + centred.width / 2), up * (gap + centred.height / 2)
             box = centred.translated(*shift)
-            covered = sum(_overlap(box.padded(0.5 * pixels), other) for other in taken)
+            along = [(radius_pt + at) * step for at in range(3, int(distance), 2)]
+            line = [Bbox([(x + right * at, y + up * at)] * 2).padded(pixels) for at in along]
+            covered = sum(_overlap(box.padded(0.5 * pixels), other) for other in near)
             outside = box.width * box.height - _overlap(box, axes.bbox)
-            spots.append((round(covered + 4 * outside), distance, shift, box))
-    covered, distance, shift, box = min(spots, key=lambda spot: spot[:2])
-    if covered > 0.1 * box.width * box.height and not bold:
+            crossed = sum(part.count_overlaps(near) for part in line)
+            spots.append((round(covered + 4 * outside), crossed, distance, shift, box, line))
+    covered, _, _, shift, box, line = min(spots, key=lambda spot: spot[:3])
+    if covered > 0.05 * box.width * box.height and not bold:
         label.remove()
         return
-    taken.append(box)
+    taken += [box, *line]
     label.set_position((shift[0] / pixels, shift[1] / pixels))
-    if distance > _DISTANCES_PT[0]:
-        x, y = axes.transData.transform(place)
+    if line:
         end = (min(max(x, box.x0), box.x1) - x) / pixels, (min(max(y, box.y0), box.y1) - y) / pixels
-        line = {
-            "arrowstyle": "-",
-            "linewidth": 0.5,
-            "linestyle": ":",
-            "color": canvas.GREY,
-            "shrinkA": 0.5,
-            "shrinkB": radius_pt + 0.3,
-        }
-        axes.annotate("", place, end, textcoords="offset points", arrowprops=line).set_in_layout(False)
+        dots = {"arrowstyle": "-", "linewidth": 0.5, "linestyle": ":", "color": canvas.GREY}
+        ends = {"shrinkA": 0.5, "shrinkB": radius_pt + 0.3}
+        axes.annotate("", place, end, textcoords="offset points", arrowprops=dots | ends).set_in_layout(False)
 
 
 def _overlap(one: Bbox, other: Bbox) -> float:

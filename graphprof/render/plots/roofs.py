@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Callable
 from itertools import pairwise
@@ -23,7 +24,8 @@ from graphprof.views.units import human
 _INTENSITY = Heading("intensity", "Arithmetic intensity (FLOPs per byte)", "number")
 _RATE = Heading("flops_per_s", "Achieved", "FLOP/s")
 _BOUNDS = {"compute": "compute-bound", "memory": "memory-bound", "overhead": "overhead", None: "cause unknown"}
-_MOST_LABELS = 7
+_MOST_LABELS = 6
+_BOLD = 0.15  # A point with more of the time than this is labelled even where there is no room.
 _WHOLE_PT = 15  # The width of a marker that has all the time.
 
 
@@ -33,9 +35,9 @@ def draw(roofline: Roofline, width: float, height: float | None, notes: bool) ->
     axes, spots, bandwidth = figure.subplots(), roofline.spots, roofline.bytes_per_s
     ridges = [rate / bandwidth for rate in roofline.flops_per_s.values()]
     left = min(*(spot.intensity / 2.5 for spot in spots), min(ridges) / 20)
-    right = max(*(3 * spot.intensity for spot in spots), 30 * max(ridges))
+    right = max(*(6 * spot.intensity for spot in spots), 60 * max(ridges))
     rates = [*(spot.flops_per_s for spot in spots), *roofline.flops_per_s.values()]
-    bottom, top = min(min(rates) / 2.5, left * bandwidth), 2.5 * max(rates)
+    bottom, top = min(min(rates) / 2.5, left * bandwidth), 3 * max(rates)
     set_axis(axes, "x", _INTENSITY, [left, right], log=True)
     at_y = set_axis(axes, "y", _RATE, [bottom, top], log=True)
     axes.set(xlim=(left, right), ylim=(at_y(bottom), at_y(top)))
@@ -74,34 +76,42 @@ def _add_labels(
 ) -> None:
     places = [(spot.intensity, at_y(spot.flops_per_s)) for spot in spots]
     taken = [around(axes, place, place, _size_pt(spot) / 2) for spot, place in zip(spots, places, strict=True)]
-    for name, (start, end) in lines.items():
-        taken += _name_line(axes, name, start, end, taken)
+    covers = {name: _Line(axes, *ends).boxes(0, 1, 0, 0.5) for name, ends in lines.items()}
+    for name, ends in lines.items():
+        others = [box for other in lines if other != name for box in covers[other]]
+        taken += _Line(axes, *ends).name(name, taken + others)
+    taken += [box for boxes in covers.values() for box in boxes]
     for spot, place in list(zip(spots, places, strict=True))[:_MOST_LABELS]:
         if spot.share >= 0.01 or spot is spots[0]:
             label = f"{spot.label} ({spot.share:.0%})"
-            add_label(axes, label, place, spot is spots[0], taken, _size_pt(spot) / 2)
+            room_pt = min(max(map(canvas.width_pt, label.split(": "))) + 4, 110)  # A stage gets a line of its own.
+            add_label(axes, label, place, spot is spots[0] or spot.share > _BOLD, taken, _size_pt(spot) / 2, room_pt)
 
 
-def _name_line(axes: Axes, name: str, start: Place, end: Place, taken: list[Bbox]) -> list[Bbox]:
-    """Write the name along the line, where it covers least. Gives boxes that cover both."""
-    (x0, y0), (x1, y1) = axes.transData.transform([start, end])
-    pixels, length, angle = axes.figure.dpi / 72, math.hypot(x1 - x0, y1 - y0), math.atan2(y1 - y0, x1 - x0)
+class _Line:
+    """A straight line as it lies on the page."""
 
-    def at(along: float, above_pt: float) -> Place:
-        cos, sin, above = math.cos(angle), math.sin(angle), above_pt * pixels
-        return x0 + along * cos - above * sin, y0 + along * sin + above * cos
+    def __init__(self, axes: Axes, start: Place, end: Place) -> None:
+        self._axes, self._pixels = axes, axes.figure.dpi / 72
+        self._start, self._end = (complex(*place) for place in axes.transData.transform([start, end]))
+        self._length, self._angle = cmath.polar(self._end - self._start)
 
-    def boxes(first: float, last: float, above_pt: float, half_pt: float) -> list[Bbox]:
-        centres = [at(first + (last - first) * step / 24, above_pt) for step in range(25)]
-        return [Bbox([a, b]).padded(half_pt * pixels) for a, b in pairwise(centres)]
+    def _at(self, part: float, above_pt: float) -> Place:
+        place = self._start + cmath.rect(1, self._angle) * complex(part * self._length, above_pt * self._pixels)
+        return place.real, place.imag
 
-    half = canvas.width_pt(name, canvas.SMALL_PT) * pixels / 2
-    middles = [length - half - (length - 2 * half) * step / 8 for step in range(9)]
-    middle = min(
-        middles[2:] if angle else middles,
-        key=lambda m: sum(box.count_overlaps(taken) for box in boxes(m - half, m + half, 5, 3)),
-    )
-    x, y = axes.transData.inverted().transform(at(middle, 5))
-    look: dict[str, Any] = {"fontsize": canvas.SMALL_PT, "ha": "center", "va": "center", "rotation_mode": "anchor"}
-    axes.text(x, y, name, rotation=math.degrees(angle), **look).set_in_layout(False)
-    return [*boxes(0, length, 0, 0.5), *boxes(middle - half, middle + half, 5, 3)]
+    def boxes(self, first: float, last: float, above_pt: float, margin_pt: float) -> list[Bbox]:
+        """That cover the stretch between two fractions of its length."""
+        centres = [self._at(first + (last - first) * step / 24, above_pt) for step in range(25)]
+        return [Bbox(pair).padded(margin_pt * self._pixels) for pair in pairwise(centres)]
+
+    def name(self, text: str, taken: list[Bbox]) -> list[Bbox]:
+        """Write the text along it, where that covers least. Gives the boxes that it takes."""
+        half = canvas.width_pt(text, canvas.SMALL_PT) * self._pixels / 2 / self._length
+        middles = [1 - half - (1 - 2 * half) * step / 8 for step in range(2 if self._angle else 0, 9)]
+        spots = {(at, up): self.boxes(at - half, at + half, up, 3) for at in middles for up in (5, -5.5)}
+        spot = min(spots, key=lambda spot: sum(box.count_overlaps(taken) for box in spots[spot]))
+        x, y = self._axes.transData.inverted().transform(self._at(*spot))
+        look: dict[str, Any] = {"fontsize": canvas.SMALL_PT, "ha": "center", "va": "center", "rotation_mode": "anchor"}
+        self._axes.text(x, y, text, rotation=math.degrees(self._angle), **look).set_in_layout(False)
+        return spots[spot]
