@@ -48,6 +48,7 @@ def test_the_readmes_code_runs(tmp_path):
         ("service", "fastapi", "(200 runs"),
         ("sweep", "torchvision", "Images per second"),
         pytest.param("rag", "sentence_transformers", "| reranker ", marks=pytest.mark.download),
+        pytest.param("explain", "sentence_transformers", "Time per run: ", marks=pytest.mark.download),
     ],
 )
 def test_examples(tmp_path, name, needs, expected):
