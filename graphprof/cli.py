@@ -184,10 +184,11 @@ def commands(state: dict[str, bool], traceback: bool) -> None:
 
 @commands.command()
 @_model_options
+@click.option("--shapes-only/--no-shapes-only", default=None, help="Skip the arithmetic, as for a large made-up input.")
 @_view_options
-def summary(**options: Any) -> None:
+def summary(shapes_only: bool | None, **options: Any) -> None:
     """Count the parameters, FLOPs and memory of a model, or of what a factory returns."""
-    _run_model("summary", options)
+    _run_model("summary", options, shapes_only=shapes_only)
 
 
 @commands.command()
