@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-_NOTICEABLE_NS = 20_000  # No thread goes to sleep and wakes up in less.
+NOTICEABLE_NS = 20_000  # No thread goes to sleep and wakes up in less.
 
 
 def _ready_ns() -> int:
@@ -20,21 +20,30 @@ def _ready_ns() -> int:
         return 0
 
 
+def _clocks() -> tuple[int, int]:
+    return time.perf_counter_ns(), time.thread_time_ns()
+
+
 class BlockedClock:
-    """For the thread that makes it. Waiting for a processor does not count, or a busy machine would look like I/O."""
+    """For the thread that makes it.
+
+    The wait for a free processor stretches work and blocking alike, or a busy machine would make Python look like I/O.
+    """
 
     def __init__(self) -> None:
-        self._ready_ns, self._off_ns = _ready_ns(), self._off()
-
-    @staticmethod
-    def _off() -> int:
-        return time.perf_counter_ns() - time.thread_time_ns()
+        self._ready_ns, self._clocks = _ready_ns(), _clocks()
+        self._last_lap = self._clocks[0]
 
     def lap(self) -> int:
         """Since the last lap."""
-        before, self._off_ns = self._off_ns, self._off()
-        if self._off_ns - before < _NOTICEABLE_NS:
+        last_lap, self._last_lap = self._last_lap, time.perf_counter_ns()
+        if self._last_lap - last_lap < NOTICEABLE_NS:  # The thread's clock costs a system call.
             return 0
-        off_ns, was_ready = self._off_ns - before, self._ready_ns
-        self._ready_ns, self._off_ns = _ready_ns(), self._off()  # Reading a file lets other threads have the GIL.
-        return max(off_ns - (self._ready_ns - was_ready), 0)
+        before, self._clocks = self._clocks, _clocks()
+        wall, cpu = self._clocks[0] - before[0], self._clocks[1] - before[1]
+        if wall - cpu < NOTICEABLE_NS:
+            return 0
+        was_ready = self._ready_ns
+        self._ready_ns, self._clocks = _ready_ns(), _clocks()  # Reading a file lets other threads have the GIL.
+        blocked = max(wall - cpu - (self._ready_ns - was_ready), 0)
+        return wall * blocked // max(blocked + cpu, 1)

@@ -15,15 +15,17 @@ from msgspec.structs import replace
 
 from graphprof.core.merge import add_explanations
 from graphprof.core.recording import Explanation, OpTime, Sample
+from graphprof.meters.blocked import NOTICEABLE_NS
 from graphprof.meters.optimes import Executed
-
-_SHORTEST_WAIT_NS = 20_000  # A shorter gap between two ops cannot hold one.
+from graphprof.tracing.span import Listener
 
 
 class Costs(NamedTuple):
     """What explaining adds, and is taken out again."""
 
-    event_ns: float = 0  # For each event of torch's profiler. Half of it lies inside the event.
+    event_ns: float = 0  # For each event of torch's profiler,
+    outside_ns: float = 0  # and the part of that which lies outside the event.
+    between_ns: float = 0  # From one op's event to the next in a bare loop: that part, and the call of the op.
     inner_ns: float = 0  # For each call, to its own time,
     outer_ns: float = 0  # and to its caller's.
 
@@ -33,6 +35,7 @@ class Call(Struct, gc=False, eq=False):
 
     path: int
     parent: Call | None
+    block: Listener
     is_first: bool = True  # Not a later step of a generator.
     is_open: bool = True
     is_lost: bool = False  # Some of its ops could not be recorded.
@@ -47,6 +50,9 @@ class Call(Struct, gc=False, eq=False):
     doubt_ns: float = 0
     ours_ns: float = 0
     ops: dict[str, list[int]] = field(default_factory=dict)  # Calls and nanoseconds.
+
+    def is_running(self) -> bool:
+        return self.is_open and self.block.active
 
     def change(self, stop: int, resume: int, children: int = 0) -> None:
         """Before the time between `stop` and `resume`, which is graphprof's own, and after it with more `children`."""
@@ -104,12 +110,14 @@ def _add_segment(segment: Segment, ops: Sequence[Executed], costs: Costs) -> lis
     between = sum(gaps)
     inside = segment.end - segment.start - between
     # The clock does not tell whether the thread was blocked in an op, as for torch's own threads, or between two.
-    most = min(segment.blocked_ns, sum(gap for gap in gaps if gap >= _SHORTEST_WAIT_NS))
-    ours_between = min(len(busy) / 2 * costs.event_ns, between - most)
-    ours_inside = min((events - len(busy) / 2) * costs.event_ns, inside / 2)
+    most = min(segment.blocked_ns, sum(gap for gap in gaps if gap >= NOTICEABLE_NS))
+    # To parse an op's arguments and wrap its result is part of the op, although its event leaves that out.
+    calling = min(len(busy) * costs.between_ns, between - most)
+    ours_between = min(len(busy) * costs.outside_ns, calling)
+    ours_inside = min(events * costs.event_ns - len(busy) * costs.outside_ns, inside / 2)
     call.doubt_ns += most - min(max(segment.blocked_ns - inside, 0), most)
-    call.python_ns += between - most - ours_between
-    call.op_ns -= ours_inside
+    call.python_ns += between - most - calling
+    call.op_ns += calling - ours_between - ours_inside
     call.ours_ns += ours_between + ours_inside
     return busy
 

@@ -6,7 +6,7 @@ span refers to may refer back to it.
 
 from __future__ import annotations
 
-from abc import ABC
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -66,6 +66,10 @@ class Listener(Protocol):
 
 class Explaining(Listener, ABC):
     """A listener that finds where the time goes. It counts nothing, so it has no work for other processes."""
+
+    @abstractmethod
+    def pause(self) -> Callable[[], None]:
+        """This thread does graphprof's own work until the result is called."""
 
 
 class Run(Struct, gc=False):

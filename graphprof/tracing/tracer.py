@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar, Token
 from itertools import count
 from threading import RLock, get_ident
@@ -224,7 +224,10 @@ class Tracer:
     def pause(self, parent: Span) -> Iterator[None]:
         """A block of graphprof's own work, whose time the fold takes out of the run."""
         if parent.route.site is None or parent.run.listener:
-            yield
+            with ExitStack() as stack:
+                if isinstance(parent.run.listener, Explaining):
+                    stack.callback(parent.run.listener.pause())
+                yield
             return
         pause = Span(parent.route, next_id(), parent, parent.run, NO_TRACK, self.clock(), OPEN, FLUSH)
         try:
