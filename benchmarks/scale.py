@@ -217,10 +217,31 @@ def of_explaining(model):
     }
 
 
+class Writer:
+    def __call__(self, x):
+        yield from range(1, 11)
+
+
+def count_tokens(usage, token):
+    usage.prompt_tokens, usage.new_tokens = 5, token
+
+
+class Writers(Pipeline):
+    def __call__(self, x):
+        return [list(stream) for stream in super().__call__(x)]
+
+
+def of_generating(count):
+    graphprof.register_adapter(Writer, read_usage=count_tokens)
+    report = recorded(Writers({f"writer_{index}": Writer() for index in range(count)})).report()
+    return {f"{view} view": lambda view=view: str(fresh(report).table(view)) for view in ("tree", "generation")}
+
+
 def explaining():
     shapes = (distinct, wide, deep, ops)
-    columns = {shape.__name__: growth(of_explaining(shape(200)), of_explaining(shape(2_000))) for shape in shapes}
-    show_columns(columns, "ms at 2,000 explained nodes (over 200)")
+    columns = {shape.__name__: growth(of_explaining(shape(100)), of_explaining(shape(1_000))) for shape in shapes}
+    columns["generators"] = growth(of_generating(100), of_generating(1_000))
+    show_columns(columns, "ms at 1,000 explained nodes (over 100)")
 
 
 class Step:
