@@ -39,11 +39,35 @@ def _leaves_values(op: Op, func: Any, args: Any) -> bool:
     return is_view or op.name == "lift_fresh" or (op._composite and op._decomposes(args))
 
 
-class _Deferral(_Watcher):
+class _Reading(_Watcher):
+    """For graphprof's own ops, as when it counts a mask's padding or copies a weight. None of them is put off."""
+
     def __init__(self, tape: Tape) -> None:
-        super().__init__(self._note_results)
-        self._tape, self._reads = tape, 0
-        self._infer = Inference()
+        super().__init__(lambda *_: None)
+        self._tape = tape
+
+    def when_unwatched(self) -> _Reading:
+        return _Reading(self._tape)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = _OPS.get(id(func)) or _OPS.setdefault(id(func), Op(func))
+        if types or op.operands is None or not _leaves_values(op, func, args):
+            with torch._C.DisableTorchFunction():
+                if (out := self._before(op, func, types, args, kwargs or {})) is not NotImplemented:
+                    return out
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _before(self, op: Op, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Gives `NotImplemented` if the op is to run now, once it can."""
+        if any(map(self._tape.lacks_values, leaves(Tensor, (args, kwargs)))):
+            self._tape.run()
+        return NotImplemented
+
+
+class _Deferral(_Reading):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(tape)
+        self.on_op, self._infer, self._reads = self._note_results, Inference(), 0
 
     def _note_results(self, op: Op, args: object, kwargs: object, out: object) -> None:
         if op.allocates:
@@ -61,18 +85,11 @@ class _Deferral(_Watcher):
         self._reads = _MOST_READS
         self._tape.run()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = _OPS.get(id(func)) or _OPS.setdefault(id(func), Op(func))
+    def _before(self, op: Op, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if types or op.operands is None:  # A tensor subclass, or an op that runs functions.
             self.stop()
-        if self._reads < _MOST_READS and not _leaves_values(op, func, args):
-            with torch._C.DisableTorchFunction():
-                if (out := self._defer(op, func, args, kwargs or {})) is not NotImplemented:
-                    return out
-        return super().__torch_dispatch__(func, types, args, kwargs)
-
-    def _defer(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
-        """Gives `NotImplemented` if the op is to run now, once it can."""
+        if self._reads >= _MOST_READS:
+            return NotImplemented
         tape, tensors = self._tape, leaves(Tensor, (args, kwargs))
         targets = {name: args[at] if at < len(args) else kwargs.get(name) for at, name in op.writes}
         written = leaves(Tensor, targets)
@@ -105,11 +122,21 @@ class _Deferral(_Watcher):
 _active = threading.local()
 
 
+def _stop(_: object) -> None:
+    if mode := getattr(_active, "mode", None):
+        mode.stop()
+
+
+def _export(tensor: Tensor) -> None:
+    if mode := getattr(_active, "mode", None):
+        mode.before_export(tensor)
+
+
 def _first(action: Function, original: Function) -> Function:
     @wraps(original)
     def patched(self: object, /, *args: object, **kwargs: object) -> object:
-        if not torch.compiler.is_dynamo_compiling() and (mode := getattr(_active, "mode", None)):
-            action(mode, self)
+        if not torch.compiler.is_dynamo_compiling():
+            action(self)
         return original(self, *args, **kwargs)
 
     return patched
@@ -117,7 +144,7 @@ def _first(action: Function, original: Function) -> Function:
 
 def _patch() -> list[Any]:
     """These reach a tensor's memory without an op, or hand work to a thread that the mode does not cover."""
-    reading, stopping = partial(_first, _Deferral.before_export), partial(_first, lambda mode, _: mode.stop())
+    reading, stopping = partial(_first, _export), partial(_first, _stop)
     return [
         *(
             patch_everywhere(Tensor, name, reading)
@@ -125,6 +152,7 @@ def _patch() -> list[Any]:
         ),
         patch_everywhere(threading.Thread, "start", stopping),
         patch_everywhere(ThreadPoolExecutor, "submit", stopping),
+        patch_everywhere(torch.nn.Module, "register_parameter", stopping),  # A new model's state is put back by value.
     ]
 
 

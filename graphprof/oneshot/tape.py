@@ -100,7 +100,8 @@ class Tape:
 
     def _operand(self, tensor: Tensor) -> _Operand:
         storage = tensor.untyped_storage()
-        if (memory := self._memories.get(storage)) is None:
+        may_have_changed = storage in self.made and not self.may_empty(tensor)  # Through NumPy.
+        if (memory := self._memories.get(storage)) is None or may_have_changed:
             values = storage.clone() if storage in self.made else storage
             memory = self._memories[storage] = _Memory(storage.nbytes(), values)
         return _Operand(memory, Layout.of(tensor))
