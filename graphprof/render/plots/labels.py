@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox
+from numpy.typing import NDArray
 
 from graphprof.render.plots import canvas
 
@@ -36,8 +38,7 @@ def add_label(
     label.set_in_layout(False)
     centred, pixels = label.get_window_extent(), axes.figure.dpi / 72
     x, y = axes.transData.transform(place)
-    near = [other for other in taken if other.overlaps(centred.padded(centred.width + 40 * pixels))]
-    spots = []
+    spots, others = [], np.array([other.get_points() for other in taken]).reshape(-1, 2, 2)
     for distance in _DISTANCES_PT:
         for right, up in _DIRECTIONS:
             step = pixels * (0.7 if right and up else 1)
@@ -46,9 +47,9 @@ def add_label(
             box = centred.translated(*shift)
             along = [(radius_pt + at) * step for at in range(3, int(distance), 2)]
             line = [Bbox([(x + right * at, y + up * at)] * 2).padded(pixels) for at in along]
-            covered = sum(_overlap(box.padded(0.5 * pixels), other) for other in near)
-            outside = box.width * box.height - _overlap(box, axes.bbox)
-            crossed = sum(part.count_overlaps(near) for part in line)
+            covered = _overlap(box.padded(0.5 * pixels), others)
+            outside = box.width * box.height - _overlap(box, axes.bbox.get_points()[None])
+            crossed = sum(_overlap(part, others) > 0 for part in line)
             spots.append((round(covered + 4 * outside), crossed, distance, shift, box, line))
     covered, _, _, shift, box, line = min(spots, key=lambda spot: spot[:3])
     if covered > 0.05 * box.width * box.height and not bold:
@@ -63,6 +64,7 @@ def add_label(
         axes.annotate("", place, end, textcoords="offset points", arrowprops=dots | ends).set_in_layout(False)
 
 
-def _overlap(one: Bbox, other: Bbox) -> float:
-    (a0, b0, a1, b1), (c0, d0, c1, d1) = one.extents, other.extents
-    return max(min(a1, c1) - max(a0, c0), 0) * max(min(b1, d1) - max(b0, d0), 0)
+def _overlap(box: Bbox, others: NDArray[np.float64]) -> float:
+    """The sum of the areas that it shares with other boxes, each given by two corners."""
+    sides = np.minimum(box.p1, others[:, 1]) - np.maximum(box.p0, others[:, 0])
+    return float(sides.clip(min=0).prod(axis=1).sum())
