@@ -59,6 +59,7 @@ def pipeline(**options):
         (path(TINY, add=4.8), "overhead", 0.1),
         (path(PRODUCT, mm=10, python_ms=30), "python", 25),
         (path(PRODUCT, mm=10, python_ms=10, wait_ms=30), "waiting", 20),
+        (path(TINY, add=2, python_ms=4), "overhead", 0.08),  # With the lines that call it.
         (path(view=0.002), "overhead", None),
         (path(ADD, add=4), "memory", 100),  # From a cache.
         (path(ADD, add=1000, python_ms=1), None, 1000 / 1001),  # Far below both roofs.

@@ -19,6 +19,7 @@ from graphprof.core.recording import OpCount, OpTime, Path, Roof
 Cause = Literal["compute", "memory", "overhead", "python", "waiting"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 CALL_NS = 5_000  # About what it costs to dispatch an op and allocate its result, or to launch a kernel.
+_LAYER_NS = 10_000  # About what the Python in a call of a torch module costs, on either side of it.
 _FAR = 10  # An op that takes this many times what it needs is held back by something else.
 # The margin is wider for a call's fixed cost, and where the page faults of a large new result add to writing it.
 _VERY_FAR, _LARGE_BYTES = 30, 8 << 20
@@ -98,8 +99,17 @@ def _agreed(roofs: Sequence[Roof]) -> Roof | None:
     return None
 
 
-def split_path(path: Path, roofs: Roofs) -> Split:
-    """How the net time of all the path's explained calls divides."""
+def split_path(path: Path, roofs: Roofs, layer_calls: int = 0) -> Split:
+    """How the net time of all the path's explained calls divides. `layer_calls` are its own and those that it made.
+
+    The few lines of Python round each op and each torch module are part of the overhead of calling it.
+    """
+    split = _as_measured(path, roofs)
+    calling = min(split.python, CALL_NS * sum(op.calls for op in path.explanation.ops) + _LAYER_NS * layer_calls)
+    return replace(split, python=split.python - calling, overhead=split.overhead + calling)
+
+
+def _as_measured(path: Path, roofs: Roofs) -> Split:
     explanation, ops = path.explanation, split_ops(path, roofs)
     if ops:  # Their own times may add up to more than `op_ns`, as on several threads.
         in_ops = add_up([op.split for op in ops]).scaled_to(explanation.op_ns)
