@@ -216,6 +216,10 @@ def test_fused_layers_stay_fused_and_inference_mode_names_the_same_ops():
             assert [op.name for op in tally(layer.linear1, x).ops if not op.is_view] == ["addmm"]
 
 
+def test_an_embedding_with_a_largest_norm_pays_for_the_rows_that_it_looks_up():
+    assert count(nn.Embedding(10, 4, max_norm=1), torch.tensor([1, 2, 5])) == (0, 3 * 3 * 4)
+
+
 def test_packed_sequences_count_their_real_steps():
     packed = nn.utils.rnn.pack_sequence([randn(5, 4), randn(2, 4)])
     assert count(nn.LSTM(4, 6), packed) == (7 * lstm_macs(4, 6), 7 * 6 * 21)

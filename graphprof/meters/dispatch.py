@@ -147,6 +147,10 @@ class _Watcher(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Or dynamo would refuse the compiles that _ThreadStance lets through.
 
+    def when_unwatched(self) -> TorchDispatchMode | None:
+        """What takes its place inside `unwatched`."""
+        return None
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = _OPS.get(id(func)) or _OPS.setdefault(id(func), Op(func))
         kwargs = kwargs or {}
@@ -271,8 +275,8 @@ def unwatched() -> Iterator[None]:
     """Hide the ops inside from every watch on this thread."""
     modes = _take_modes()
     for mode in modes:
-        if not isinstance(mode, _Watcher):
-            _push(mode)
+        if kept := mode.when_unwatched() if isinstance(mode, _Watcher) else mode:
+            _push(kept)
     try:
         yield
     finally:

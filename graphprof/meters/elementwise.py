@@ -169,6 +169,7 @@ FORMULAS = table(
         segment_reduce""": per_input(1),
         "aminmax linalg_vector_norm linalg__powsum norm native_norm": per_input(2),
         "var std var_mean std_mean dist renorm": per_input(3),
+        "embedding_renorm": lambda a, out: (0, 3 * a["indices"].numel() * a[0].shape[-1]),
         "logsumexp logcumsumexp _logcumsumexp": per_input(4),
         "trace": lambda a, out: (0, min(a[0].shape) * floats(out)),
         """_softmax _log_softmax _safe_softmax softmax log_softmax _sparse_softmax _sparse_log_softmax

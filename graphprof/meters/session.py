@@ -79,8 +79,8 @@ class Session:
         self._watches.exit()
         if call.is_replay:  # It ends with an exception as soon as it has made all that is needed.
             return
-        if self._meter.unseen.unwritten and isinstance(result, Tensor | tuple):
-            self._meter.unseen.on_read(arrays_in(result))
+        if self._meter.unseen.unwritten or call.has_exported:
+            self._meter.unseen.on_return(result, call)
         self._meter.stated.on_end(span, call, result)
         # A call that returns a generator or a coroutine has made nothing yet.
         goes_on_in_result = span.flags & (SUSPENDED | RESUMED | FIRST_ITEM) == SUSPENDED
@@ -136,7 +136,7 @@ class Session:
         if op.is_view or (op.name == "empty" and is_making_a_lazy_weight()):
             return
         if op.name in CHOOSING_OPS:
-            meter.choices.note(op.name, args, out, call.node, call)
+            meter.choices.note(op.name, args, out, call.node, call, meter.usage)
 
         tensors = (out,) if type(out) is Tensor else _tensors(out)
         self._patterns.on_op(op, args, tensors, call)

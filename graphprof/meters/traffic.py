@@ -130,6 +130,7 @@ _FORMULAS: dict[str, Formula] = {
     r"index_(add|reduce)_": _update(_slices, adds=True),
     r"scatter_": _update(lambda a: a[2].numel()),
     r"scatter_(add|reduce)_": _update(lambda a: a[2].numel(), adds=True),
+    r"embedding_renorm_": _update(lambda a: a[1].numel() * a[0].shape[-1], adds=True),
     r"put_": _update(lambda a: a[1].numel()),
     r"masked_scatter_": _update(lambda a: a[2].numel()),
 }
