@@ -12,14 +12,14 @@ from graphprof.findings.latency import LEAST_PCT, NO_ROOF, UNKNOWN, Finding, Kin
 
 _LEAST_CALLS = 4
 _MOST, _NEARLY_ALL = 0.5, 0.8
-_LENGTH = re.compile(r"\w+\[(\d+)")
-_VECTOR = re.compile(r"(?!list)\w+\[\d+\]")
+_LENGTH = re.compile(r"\[(\d{1,18})")
+_VECTOR = re.compile(r"b?float\d+\[\d+\]")  # One of integers is more likely a batch of ids.
 
 
 def _counts(latency: Latency, field: str) -> dict[int, int]:
     """By path, where there are any."""
-    meterings, apart = enumerate(latency.analysis.meterings), latency.analysis.apart
-    return {path: count for path, one in meterings if (count := getattr(one.patterns, field)) and path not in apart}
+    counts = enumerate(getattr(metering.patterns, field) for metering in latency.analysis.meterings)
+    return {path: count for path, count in counts if count > 0 and path not in latency.analysis.apart}
 
 
 def _by_node(latency: Latency, paths: Iterable[int]) -> Iterable[list[int]]:
