@@ -153,7 +153,7 @@ class Report:
         if print_table:
             style, opened = chosen_style(None, options.pop("units", None)), bool(rows.keys() - {"fold"})
             grid = text_grid(self._results, request, style, opened=opened)
-            grid = grid._replace(headline=headline(self._results.analysis, self.findings))
+            grid = grid._replace(headline=headline(grid.headline, self.findings))
             return Table(grid).render(options.pop("tablefmt", "simple"), **options)
         columns = sheets.columns_of(data_grid(self._results.analysis, request))
         return {"Name": columns.pop("name"), **columns}

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from graphprof.core.analysis import Analysis
 from graphprof.findings import causes, patterns
 from graphprof.findings.latency import Finding, Latency
-from graphprof.views.stages import Outline
 
 __all__ = ["Finding", "find", "headline"]
 MOST = 5
@@ -30,7 +29,7 @@ def _largest_first(findings: Sequence[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: -(finding.share_pct or 0))
 
 
-def headline(analysis: Analysis, findings: Sequence[Finding]) -> list[str]:
+def headline(costliest: Sequence[str], findings: Sequence[Finding]) -> list[str]:
     """The sentences that open a summary. Unless findings cover most of the time, the first says where the cost is."""
     is_covered = sum(finding.share_pct or 0 for finding in findings) > 50
-    return list(filter(None, ["" if is_covered else Outline(analysis).finding(), *map(str, findings)]))
+    return [*filter(None, () if is_covered else costliest), *map(str, findings)]

@@ -34,10 +34,11 @@ _CRITICAL = "Calls overlap here, so time is <b>critical</b> time: only what the 
 def webpage(results: Results) -> str:
     recording, analysis = results.recording, results.analysis
     machine = " \xb7 ".join(f"{key} {value}" for key, value in recording.configuration)
+    outline = Outline(analysis)
     folder = files("graphprof.render") / "page"
     return Template((folder / "report.html").read_text("utf-8")).substitute(
         title=text(", ".join(recording.nodes[root].name for root in recording.roots)),
-        answer=headline(findings.headline(analysis, findings.find(analysis))),
+        answer=headline(findings.headline([outline.finding()], findings.find(analysis))),
         gaps="".join(f"<li>{text(line)}</li>" for line in footer.gaps(analysis)),
         cards="".join(f"<div><b>{text(figure)}</b>{text(label)}</div>" for figure, label in _cards(results)),
         made_up=MADE_UP if recording.made_up_input else "",
@@ -47,9 +48,7 @@ def webpage(results: Results) -> str:
         style=(folder / "report.css").read_text("utf-8"),
         script="\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
         # No name can close the script element that holds it.
-        data=json.dumps(page_data(analysis, Outline(analysis).selection), separators=(",", ":")).replace(
-            "<", "\\u003c"
-        ),
+        data=json.dumps(page_data(analysis, outline.selection), separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 

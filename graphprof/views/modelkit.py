@@ -54,14 +54,17 @@ def text_grid(results: Results, request: Request, style: Style, *, opened: bool)
     """Unless it is `opened`, as far as the request says, its rows are those of the outline."""
     request.check()
     analysis = results.analysis
-    selection = _select(analysis, request) if opened else Outline(analysis, request.fold).selection
+    outline = Outline(analysis, None if opened else request.fold)
+    selection = _select(analysis, request) if opened else outline.selection
     lines = _arranged(analysis, selection.lines)
     notes = [selection.note, nodes.folding_note(lines, [_PEAK] if analysis.metered else [])]
     if analysis.metered:
         notes.append(f"Compute and memory are per run, and the peak leaves weights out; {footer.convention(analysis)}.")
     notes += [captions.MADE_UP * results.recording.made_up_input, *footer.apart(analysis)]
     grid = _grid(analysis, lines, style)
-    grid = grid._replace(footer=list(filter(None, notes)), caption=captions.caption(results))
+    grid = grid._replace(
+        footer=list(filter(None, notes)), headline=[outline.finding()], caption=captions.caption(results)
+    )
     return captions.annotated(grid, {"": results}, has_peak=analysis.metered)
 
 
