@@ -1,6 +1,8 @@
 """transformers' `generate` on tiny random models. On the fake clock, a model spends a second on each token it reads."""
 
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -334,3 +336,56 @@ def test_a_reset_forgets_generations_and_two_profilers_both_see_them(clock):
         first.reset()
         model.generate(PROMPT, max_new_tokens=4)
     assert [figures(profiler.report(), "new_tokens", "decode_s") for profiler in (first, second)] == [(4, 3), (3, 2)]
+
+
+@pytest.fixture
+def tokenizer():
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0")
+
+
+@pytest.mark.parametrize("way", ["pipeline", "invoke", "stream"])
+def test_through_a_pipeline_and_langchain(tokenizer, way):
+    subject = transformers.pipeline("text-generation", gpt2(), tokenizer=tokenizer, max_new_tokens=4, do_sample=False)
+    if way != "pipeline":
+        subject = pytest.importorskip("langchain_huggingface").HuggingFacePipeline(pipeline=subject)
+    with graphprof.Profiler(subject) as profiler:
+        list((subject if way == "pipeline" else getattr(subject, way))("3 4 5 6 7"))
+        for thread in threading.enumerate():  # The streamer ends before `generate` does.
+            if getattr(thread, "_target", None) is getattr(subject, "pipeline", subject):
+                thread.join()
+    assert figures(profiler.report(), *TOKENS, "kv_bytes") == (5, 4, kv_bytes(8))
+
+
+def test_a_thread_with_a_streamer(clock, tokenizer):
+    class Chat(Pipeline):
+        def stream(self):
+            streamer = transformers.TextIteratorStreamer(tokenizer)
+            options = {"streamer": streamer, "max_new_tokens": 4}
+            (thread := threading.Thread(target=self.generator.generate, args=[PROMPT], kwargs=options)).start()
+            yield from streamer
+            thread.join()
+
+    report = graphprof.profile(Chat(clock, gpt2(clock)), method="stream", repeats=2, warmup=0, clock=clock)
+    assert figures(report, *TOKENS, *TIMES, "prefill_macs") == (5, 4, 5, 5, 3, 1, macs(5, 5))
+
+
+def test_a_compiled_forward(clock):
+    model = gpt2()
+    model.forward = torch.compile(model.forward, backend="eager", dynamic=True)
+    report = generated(model, clock, PROMPT, max_new_tokens=2)
+    assert figures(report, *TOKENS, "kv_bytes") == (5, 2, kv_bytes(6))
+
+
+def test_a_script(tmp_path):
+    script = f"""
+import torch, transformers
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config.from_dict({gpt2().config.to_diff_dict()}))
+model.generate(torch.tensor({PROMPT.tolist()}), max_new_tokens=4)
+"""
+    (tmp_path / "job.py").write_text(script)
+    subprocess.run([sys.executable, "-m", "graphprof", "run", "-o", "out.json", "job.py"], cwd=tmp_path, check=True)
+    table = graphprof.load(tmp_path / "out.json").table("generation").to_dict()
+    assert (table["new_tokens"], table["kv_bytes"], table["prefill_s"][0] > 0) == ([4], [kv_bytes(8)], True)

@@ -54,7 +54,8 @@ def ratio(part: str, whole: str, *sources: Callable[[Share], Generations], scale
     def formula(share: Share) -> float | None:
         for source in sources or (timed, metered):
             if total := getattr(record := source(share), whole):
-                return getattr(record, part) * scale / total
+                quotient, rest = divmod(amount := getattr(record, part) * scale, total)
+                return amount / total if rest else quotient
         return None
 
     return formula

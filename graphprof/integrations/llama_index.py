@@ -12,7 +12,7 @@ from llama_index.core.chat_engine.types import StreamingAgentChatResponse
 from llama_index.core.memory import Memory
 from llama_index.core.storage.chat_store.base_db import MessageStatus
 
-from graphprof import register_adapter, register_stream
+from graphprof import Usage, register_adapter, register_stream
 from graphprof.discovery.stored import STORES, Store
 
 # An index holds what built it, which no query runs. The retriever has the parts that one does run.
@@ -61,6 +61,14 @@ def _follow_chat(response: Any, follow: Callable[[Any], Any]) -> None:
         response.__class__ = _FollowedChatResponse
 
 
+def _read_usage(usage: Usage, output: Any) -> None:
+    """A stream yields text, or responses whose counts include those before them."""
+    usage.is_content = output != "" and getattr(output, "delta", None) != ""
+    counts = getattr(output, "additional_kwargs", {})
+    usage.prompt_tokens = counts.get("prompt_tokens", usage.prompt_tokens)
+    usage.new_tokens = counts.get("completion_tokens", usage.new_tokens)
+
+
 def _read_memory(memory: Any) -> list[Any]:
     return [(status, memory.get_all(status)) for status in (MessageStatus.ARCHIVED, MessageStatus.ACTIVE)]
 
@@ -79,6 +87,7 @@ for _cls, _methods in _ENTRIES.items():
     register_adapter(f"llama_index.{_cls}", entries=_entries, default_method=_entries[0], children=_parts)
 for _cls in ("BaseLLM", "BaseEmbedding"):
     register_adapter(f"llama_index.{_cls}", computes=True)
+register_adapter("llama_index.BaseLLM", read_usage=_read_usage)
 register_adapter("llama_index.BaseIndex", children=_models_of_index)
 register_stream(StreamingResponse, "response_gen")
 register_stream(AsyncStreamingResponse, "response_gen")
