@@ -3,8 +3,12 @@
 import functools
 import hashlib
 import io
+import re
 import threading
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import ModuleType
 
 import pytest
 import torch
@@ -121,9 +125,9 @@ def with_a_connection(clock):
     return service
 
 
-def with_a_class_attribute(clock):
-    service = type("Shared", (Service,), {"cache": {}})(clock)
-    del service.cache
+def with_a_connection_and_token_ids(clock):
+    service = Service(clock, lambda text: tuple(text.encode()))
+    service.connection = io.BytesIO()
     return service
 
 
@@ -135,13 +139,19 @@ def memoized(clock, size):
     return lambda text: cache(text)
 
 
-HIDDEN = [with_a_connection, *(functools.partial(memoized, size=size) for size in (8, None))]
+def memoized_by_hash(clock):
+    cache = functools.cache(lambda key: clock.spend(2))
+    return lambda text: cache(hash(text))
+
+
+HIDDEN = [with_a_connection, with_a_connection_and_token_ids, memoized_by_hash]
+HIDDEN += [functools.partial(memoized, size=size) for size in (8, None)]
 
 
 @pytest.mark.parametrize("make", HIDDEN)
 def test_a_cache_that_cannot_be_emptied_is_named_though_no_op_shows_its_work(clock, make):
     _, (text,) = measured(make(clock), clock, TEXT)
-    assert "cache, which graphprof cannot empty" in text
+    assert re.search(r"under its input in (Service\.)?cache", text)
     assert measured(make(clock), clock, inputs=["a", "b", "c", "d", "e"]) == (2, [])
 
 
@@ -181,3 +191,125 @@ def test_a_vocabulary_that_has_the_input_is_no_cache():
             return self.words.transform([query])
 
     assert "cached_answer" not in [gap.kind for gap in graphprof.summary(Router(), "paris").totals.gaps]
+
+
+PROGRAM = """
+import functools
+CACHE, HISTORY, REGISTRY = {}, [], {}
+
+def answer(text, cache):
+    if not REGISTRY:
+        clock.spend(100)
+        REGISTRY["reader"] = "loaded"
+    if key(text) not in cache:
+        clock.spend(2 + len(HISTORY))
+        cache[key(text)] = 0.5
+    HISTORY.append({"role": "user", "content": f"Please answer: {text}"})
+
+def in_a_global(text):
+    answer(text, CACHE)
+
+def in_a_default(text, cache={}):
+    answer(text, cache)
+
+def memoize(function):
+    cache = {}
+    @functools.wraps(function)
+    def wrapper(text):
+        return function(text, cache)
+    return wrapper
+
+in_a_decorator = memoize(answer)
+
+class InAMethod:
+    def predict(self, text):
+        answer(text, CACHE)
+
+class InTheClass:
+    cache = {}
+    def predict(self, text):
+        answer(text, self.cache)
+
+in_a_method, in_the_class = InAMethod(), InTheClass()
+"""
+
+
+@pytest.mark.parametrize("key", [str, hash])
+@pytest.mark.parametrize("name", ["in_a_global", "in_a_default", "in_a_decorator", "in_a_method", "in_the_class"])
+def test_answers_and_conversations_in_the_programs_variables_go_back_and_set_up_stays(clock, name, key):
+    program = ModuleType("program")
+    vars(program).update(clock=clock, key=key)
+    exec(PROGRAM, vars(program))
+    graphprof.summary(getattr(program, name), TEXT, clock=clock)
+    assert measured(getattr(program, name), clock, TEXT) == (2, [])
+    assert measured(getattr(program, name), clock, inputs=[TEXT, "And Rome?", "And Bern?"]) == (2, [])
+    assert (program.CACHE, program.HISTORY, program.REGISTRY) == ({}, [], {"reader": "loaded"})
+
+
+def test_every_run_of_a_conversation_is_its_first_turn(clock):
+    class Message:
+        def __init__(self, text):
+            self.blocks = [{"text": text}]
+
+    class Chat(Service):
+        def predict(self, text):
+            self.load()
+            self.turns.append(Message(text))
+            clock.spend(len(self.turns))
+
+    chat = Chat(clock)
+    chat.turns = [Message("Be brief.")]
+    assert (measured(chat, clock, TEXT), len(chat.turns)) == ((2, []), 1)
+
+
+@contextmanager
+def beside_a_thread(work):
+    def loop():
+        while not done.wait(0.001):
+            work()
+            turns.release()
+
+    done, turns = threading.Event(), threading.Semaphore(0)
+    thread = threading.Thread(target=loop)
+    thread.start()
+    try:
+        yield lambda: [turns.acquire(), turns.acquire()]
+    finally:
+        done.set()
+        thread.join()
+
+
+class Waiting(Service):
+    def predict(self, text):
+        self.let_the_thread_work()
+        super().predict(text)
+
+
+def test_a_thread_that_cannot_reach_the_model_changes_nothing(clock):
+    service, beats = Waiting(clock, hash), []
+    with beside_a_thread(lambda: beats.append(0)) as service.let_the_thread_work:
+        totals = graphprof.profile(service, TEXT, clock=clock, repeats=3).totals
+    assert (totals.mean_s, service.cache, service.vocabulary) == (2, {}, None)
+    assert {"changing_work", "changed_model"}.isdisjoint(gap.kind for gap in totals.gaps)
+
+
+def test_a_cache_that_a_working_thread_shares_is_left_to_it_and_named(clock):
+    service = Waiting(clock, hash)
+    with beside_a_thread(lambda: service.cache.setdefault("theirs", 1)) as service.let_the_thread_work:
+        totals = graphprof.profile(service, TEXT, clock=clock, repeats=3).totals
+    gaps = {gap.kind: gap for gap in totals.gaps}
+    assert (set(service.cache), gaps["changing_work"].estimates) == ({"theirs", hash(TEXT)}, ("time",))
+    assert "Waiting.cache" in gaps["changed_model"].text
+
+
+def test_a_pool_or_a_helpers_connection_does_not_hide_the_pipelines_cache(clock):
+    requests = pytest.importorskip("requests")
+
+    class Log:
+        def __init__(self):
+            self.file = io.StringIO()
+
+    service = Service(clock, hash)
+    with ThreadPoolExecutor(1) as service.pool, requests.Session() as service.session:
+        service.log, service.ready = Log(), threading.Event()
+        assert (measured(service, clock, TEXT), service.cache) == ((2, []), {})

@@ -251,7 +251,7 @@ class Counts:
 class Remembering:
     def __init__(self):
         self.net, self.counts, self.recent = nn.Linear(4, 4), Counts(), deque([0], maxlen=1)
-        self.cache, self.totals = OrderedDict(a=1, b=2), np.zeros(2)
+        self.cache, self.totals = OrderedDict(a=1, b=2), np.zeros(20_000)
         self.noise = torch.Generator(), np.random.default_rng(0)
 
     def predict(self, text):
@@ -413,9 +413,16 @@ def test_an_object_with_a_connection_keeps_its_account_of_it(lazily):
 
     client = Client()
     client.sent, client.connection = 0, None if lazily else {"socket": io.BytesIO()}
-    graphprof.summary(client)
+    assert "changed_model" in gap_kinds(graphprof.summary(client))
     assert client.sent == 1
     assert client.connection
+
+
+def test_a_model_from_an_installed_package_goes_back_beside_its_pool():
+    pipeline = type("Installed", (Remembering,), {"__module__": "msgspec"})()
+    with ThreadPoolExecutor(1) as pipeline.pool:
+        assert gap_kinds(graphprof.summary(pipeline, "text")) == []
+    assert list(pipeline.cache) == ["a", "b"]
 
 
 def test_a_worker_that_the_run_started_is_not_started_again():

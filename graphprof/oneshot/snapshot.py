@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphprof.discovery.adapters import package_of
+from graphprof.discovery.adapters import integrated_packages, package_of
 from graphprof.discovery.kinds import Kinds
 from graphprof.discovery.stored import STORES
 from graphprof.oneshot.randomness import SavedGenerator, is_generator
@@ -39,7 +39,7 @@ from graphprof.oneshot.variables import is_programs
 from graphprof.tracing.objects import SCALARS, state_of
 
 # Small buffers and arrays are copied at once, since NumPy, or a run that no mode watches, may write them.
-_SMALL_BYTES, _ALL_SMALL_BYTES = 1 << 16, 1 << 25
+_SMALL_BUFFER_BYTES, _ALL_SMALL_BYTES = 1 << 16, 1 << 25  # The second is for the buffers, and again for the arrays.
 _MOST_PARTS = 5_000  # Of one attribute. More than that, unless weights, is a data set and is not looked through.
 _MUTABLE = (dict, list, set, deque)
 _BUILT_IN = frozenset({*_MUTABLE, OrderedDict})
@@ -77,7 +77,7 @@ class Snapshot:
         self._empty: list[tuple[object, list[Any]]] = []  # Most of a module's containers are, so they are kept cheaply.
         self._tensors: list[SavedTensor] = []
         self._by_memory: dict[int, list[SavedTensor]] | None = None
-        self._small_bytes = 0
+        self._room = {"buffers": _ALL_SMALL_BYTES, "arrays": _ALL_SMALL_BYTES}
         self._sharded: set[int] = set()
         self._is_sharding: dict[type, bool] = {}
         self.has_lazy_parameters = False
@@ -153,7 +153,7 @@ class Snapshot:
                 group.has_resource |= group.is_library or not _is_worker(cls)
             else:
                 if cls not in _BUILT_IN and self._has_attributes(cls):
-                    is_library = not (is_programs(cls.__module__) or issubclass(cls, tuple(STORES)))
+                    is_library = self._is_librarys(cls)
                     if not (is_library and group.is_library):
                         groups.append(group := _Group(owner, thing, is_library))
                 self._seen[id(thing)] = group
@@ -165,6 +165,11 @@ class Snapshot:
         for group, other in shared:
             group.has_resource |= bool(other and other.has_resource and other.is_library and group.is_library)
         self._groups += [group for group in groups if group.parts and not (group.is_library and group.has_resource)]
+
+    def _is_librarys(self, cls: type) -> bool:
+        """The program's own models may be installed as a package too."""
+        is_own_model = self._kinds[cls].is_surely_model and package_of(cls) not in integrated_packages()
+        return not (is_own_model or is_programs(cls.__module__) or issubclass(cls, tuple(STORES)))
 
     def _has_attributes(self, cls: type) -> bool:
         if issubclass(cls, tuple | Tensor | ModuleType):
@@ -178,8 +183,8 @@ class Snapshot:
             return self._save_tensor(thing, parts)
         if issubclass(cls, tuple):
             return list(tuple.__iter__(thing))
-        if cls is np.ndarray and thing.flags.writeable and not thing.dtype.hasobject and self._is_small(thing.nbytes):
-            parts.append(SavedArray(thing))
+        if cls is np.ndarray and thing.flags.writeable and not thing.dtype.hasobject:
+            parts += [SavedArray(thing)] if self._has_room("arrays", thing.nbytes) else []
         elif is_generator(cls):
             parts.append(SavedGenerator(thing))
         inside: list[object] = []
@@ -206,15 +211,14 @@ class Snapshot:
             inside += () if saved.grad is None else (saved.grad,)
             if saved.cls is not nn.Parameter and nn.parameter.is_lazy(tensor):
                 self.has_lazy_parameters = True
-            elif saved.cls is Tensor and is_dense(tensor) and self._is_small(tensor.nbytes):
+            elif saved.cls is Tensor and is_dense(tensor) and self._has_room("buffers", tensor.nbytes):
                 saved.copy(to_host=False)
         return inside
 
-    def _is_small(self, size: int) -> bool:
-        if size > _SMALL_BYTES or self._small_bytes + size > _ALL_SMALL_BYTES:
-            return False
-        self._small_bytes += size
-        return True
+    def _has_room(self, kind: str, size: int) -> bool:
+        if fits := size <= self._room[kind] and (kind == "arrays" or size <= _SMALL_BUFFER_BYTES):
+            self._room[kind] -= size
+        return fits
 
     def uncopied_under(self, target: Tensor) -> list[SavedTensor]:
         """The saved tensors that a write to `target` would change, and that have no copy yet."""
@@ -250,7 +254,7 @@ class Snapshot:
     def _has_opened(self, group: _Group, saved: Saved) -> bool:
         """An object that has gained a connection must go on knowing of it."""
         trial = Snapshot(self._kinds, ())
-        trial._small_bytes = _ALL_SMALL_BYTES
+        trial._room = dict.fromkeys(self._room, 0)
         with torch._C.DisableTorchFunction():
             trial._add_value(None, saved.gained(), [])
         return any(g and g.has_resource and (group.is_library or g.holder is None) for g in trial._seen.values())
