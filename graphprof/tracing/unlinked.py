@@ -1,6 +1,6 @@
 """Noticing a worker that gets its work in a way that cannot be followed, as through a `SimpleQueue` or a list.
 
-That worker may also be one of the requests, which runs the model for a whole batch.
+One of the requests may also run the model for a whole batch, or a worker may go on with requests that it took earlier.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from graphprof.tracing.batches import running
 from graphprof.tracing.paths import Site
 from graphprof.tracing.span import OPEN, ROOT, Span
 
-_LEAST_WAITS = 3
-_WAKING_SHARE = 0.25  # Of the shared call's duration: a request that waited for it returns this soon after.
+_LEAST_WAITS = 4
+_WAKING_SHARE = 0.15  # Of the shared call's duration: a request that waited for it returns this soon after.
 
 
 class UnlinkedCalls:
@@ -75,28 +75,31 @@ def _gap(name: str, was_metered: bool) -> Gap:
 
 
 def _shared_by_requests(recording: Recording) -> list[Gap]:
-    """The calls that some requests make, while those that do not sit through them and then return."""
+    """The nodes whose calls other requests sit through, with no link to them, and then return."""
     runs = sorted(recording.timeline)
     if not any(later.started_ns < run.started_ns + run.duration_ns for run, later in pairwise(runs)):
         return []
-    spans: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)  # By path: end, start, net time, run.
+    by_path: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)  # Start, end, net time and run.
+    by_node: defaultdict[int, dict[tuple[int, int], set[int]]] = defaultdict(dict)  # By end and start: the runs.
     for number, run in enumerate(runs):
         for path, start, end, net_ns in zip(run.path, run.start_ns, run.end_ns, run.net_ns, strict=True):
-            spans[path].append((run.started_ns + end, run.started_ns + start, net_ns, number))
+            start, end = run.started_ns + start, run.started_ns + end
+            by_path[path].append((start, end, net_ns, number))
+            by_node[recording.paths[path].node].setdefault((end, start), set()).add(number)
     nodes = set()
-    for path, calls in spans.items():
-        callers, waits = {number for *_, number in calls}, 0
-        others = [span for span in spans.get(recording.paths[path].parent, ()) if span[-1] not in callers]
-        calls.sort()
-        for end, start, net_ns, _ in others:
-            if ended := bisect_right(calls, end, key=lambda call: call[0]):
-                call_end, call_start, *_ = calls[ended - 1]
-                duration = call_end - call_start
-                waits += start <= call_start and 0 < duration <= net_ns and end - call_end <= _WAKING_SHARE * duration
-        if waits >= _LEAST_WAITS and 3 * waits >= 2 * len(others):
-            nodes.add(recording.nodes[recording.paths[path].node].name)
+    for path in [recording.paths[at] for at in by_path if recording.paths[at].parent in by_path]:
+        calls = sorted(runs_of := by_node[path.node])
+        waited = []  # For each caller whose last such call was another request's.
+        for start, end, net_ns, number in by_path[path.parent]:
+            if (last := bisect_right(calls, (end, end)) - 1) >= 0 and number not in runs_of[calls[last]]:
+                call_end, call_start = calls[last]
+                is_alone = last == 0 or calls[last - 1][0] <= call_start  # Among many, one has always just ended.
+                sat_through = start <= call_start and 0 < call_end - call_start <= net_ns
+                waited.append(is_alone and sat_through and end - call_end <= _WAKING_SHARE * (call_end - call_start))
+        if sum(waited) >= max(_LEAST_WAITS, len(waited) * 2 / 3):
+            nodes.add(recording.nodes[path.node].name)
     text = (
-        "Requests seem to wait while another one runs {} for them, and that wait counts as their own time: "
-        "give the batches to a worker through a queue.Queue or asyncio.Queue."
+        "Requests seem to wait for calls of {} that are recorded for others, as when a batch has no lasting worker or "
+        "goes on as requests join, and that wait counts as their own time: go by the calls and times of the model."
     )
     return [Gap("unlinked_worker", name, text.format(name), estimates=("time",)) for name in sorted(nodes)]
