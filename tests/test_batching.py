@@ -337,6 +337,67 @@ def test_a_worker_that_takes_its_batches_from_a_list_is_a_gap(clock, start):
     assert gaps(load(clock, Batching(Slow(10)), 4, 5, start)) == []
 
 
+class Leading(Listing):
+    """The first request of each batch waits for more, and runs the model for all."""
+
+    def start(self): ...
+
+    async def predict(self):
+        self.items.append(future := asyncio.get_running_loop().create_future())
+        if len(self.items) == 1:
+            await asyncio.sleep(2)
+            batch, self.items = self.items, []
+            await self.run(batch)
+        await future
+
+
+def test_a_request_that_runs_the_model_for_others_is_a_gap(clock):
+    report = load(clock, Leading(Slow(10)), 4, 5)
+    assert (column(report, "calls")["net"], gaps(report)) == (5, [("unlinked_worker", "net")])
+    assert report.totals.mean_s == 12
+    assert report.graph.nodes["net"]["critical_pct_bound"] == "estimate"
+
+
+class Continuous(Batching):
+    """Each request stays in the batch for five steps, and others join between steps."""
+
+    async def serve(self):
+        steps = {}
+        while True:
+            while not (steps and self.items.empty()):
+                steps[await self.get()] = 5
+            await self.net.predict()
+            for future in list(steps):
+                steps[future] -= 1
+                if not steps[future]:
+                    del steps[future]
+                    future.set_result(None)
+
+    async def predict(self):
+        self.batches += 1
+        await asyncio.sleep(self.batches % 4 * 1.25)
+        await super().predict()
+
+
+def test_continuous_batching_is_a_gap(clock):
+    assert gaps(load(clock, Continuous(Slow(1)), 4, 5)) == [("unlinked_worker", "net")]
+
+
+@pytest.mark.parametrize("after", [0, 3, 10, 11, 28])  # At 25 each would end just after a later batch.
+def test_requests_that_go_on_after_their_batch_are_not_taken_to_wait(clock, after):
+    assert ("unlinked_worker", "net") not in gaps(load(clock, Batching(Slow(10), size=2, after=after), 6, 5))
+
+
+@pytest.mark.parametrize("otherwise_s", [0.1, 7, 17, 31])
+def test_requests_that_take_another_branch_are_not_taken_to_wait(clock, otherwise_s):
+    class Branching(Leading):
+        async def predict(self):
+            self.batches += 1
+            await (asyncio.sleep(otherwise_s) if self.batches % 3 else self.net.predict())
+
+    assert ("unlinked_worker", "net") not in gaps(load(clock, Branching(Slow(10)), 4, 10))
+
+
 def test_compute_behind_a_simple_queue_is_a_lower_bound():
     service = Threaded(kind=queue.SimpleQueue)
     with graphprof.Profiler(service) as profiler:
