@@ -193,13 +193,16 @@ class SavedItems(Saved):
 
 
 class SavedStore(Saved):
-    __slots__ = ("_before", "_store")
+    """One that is not local is taken to have changed, and cannot be restored."""
+
+    __slots__ = ("_before", "_store", "is_local")
 
     def __init__(self, thing: object, store: Store) -> None:
-        self.thing, self._store, self._before = thing, store, store.read(thing)
+        self.thing, self._store, self.is_local = thing, store, store.is_local(thing)
+        self._before = store.read(thing) if self.is_local else []
 
     def has_changed(self) -> bool:
-        return self._store.read(self.thing) != self._before
+        return not self.is_local or self._store.read(self.thing) != self._before
 
     def restore(self) -> None:
         if self.has_changed():

@@ -243,7 +243,7 @@ class Snapshot:
         # An optimizer's state goes back with the weights that it stepped.
         plain = [(g, saved) for g, saved in found if not issubclass(type(g.owner), nn.Module | torch.optim.Optimizer)]
         used = in_use() if plain else ()
-        standing = {group for group, _ in found if group.has_resource}
+        standing = {group for group, s in found if group.has_resource or (type(s) is SavedStore and not s.is_local)}
         standing |= {g for g, s in plain if id(s.thing) in used or id(g.holder) in used or self._has_opened(g, s)}
         undone = [Change(group.owner, saved) for group, saved in found if group not in standing]
         for owner, containers in self._empty:
