@@ -1,15 +1,15 @@
-"""A generation's phases against a stopwatch in a streamer, without graphprof. The weights are random."""
+"""A generation's phases against a stopwatch in a streamer. The models' weights are random."""
 
-import statistics
 import time
 
+import numpy as np
 import torch
 import transformers
 from tabulate import tabulate
 
 import graphprof
 
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS, RUNS = 64, 8, 3, 3
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS, RUNS = 64, 8, 5, 3
 PHASES = "first_token_s", "prefill_s", "decode_s"
 MODELS = {
     "distilgpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, pad_token_id=0)),
@@ -36,19 +36,21 @@ def by_stopwatch(model, arguments):
     for _ in range(RUNS):
         model.generate(**arguments, streamer=(stopwatch := Stopwatch()))
         runs.append(stopwatch.phases)
-    return [statistics.mean(phase) for phase in zip(*runs, strict=True)]
+    return np.mean(runs, axis=0)
 
 
-def by_profile(model, arguments):
-    totals = graphprof.profile(model, kwargs=arguments, method="generate", warmup=0, repeats=RUNS).totals
-    return [totals[phase] for phase in PHASES]
+def phases_of(report):
+    return np.array([report.totals[phase] for phase in PHASES])
 
 
-def by_profiler(model, arguments):
+def one_round(model, arguments):
+    """`profile` claims the times without graphprof. A live profiler claims those of the runs that it records."""
+    before = by_stopwatch(model, arguments)
+    profiled = phases_of(graphprof.profile(model, kwargs=arguments, method="generate", warmup=0, repeats=RUNS))
+    alone = (before + by_stopwatch(model, arguments)) / 2
     with graphprof.Profiler(model) as profiler:
-        for _ in range(RUNS):
-            model.generate(**arguments)
-    return [profiler.report().totals[phase] for phase in PHASES]
+        attached = by_stopwatch(model, arguments)
+    return 1000 * alone, profiled / alone, phases_of(profiler.report()) / attached
 
 
 def against_a_stopwatch(names=tuple(MODELS)):
@@ -58,10 +60,7 @@ def against_a_stopwatch(names=tuple(MODELS)):
     for name in names:
         model = MODELS[name]().eval()
         model.generate(**arguments)
-        # The three take turns, so that a change in the machine's speed meets them all.
-        rounds = [[way(model, arguments) for way in (by_profile, by_stopwatch, by_profiler)] for _ in range(ROUNDS)]
-        for at, phase in enumerate(PHASES):
-            ratios = [statistics.median(ways[way][at] / ways[1][at] for ways in rounds) for way in (0, 2)]
-            rows.append([name, phase, 1000 * statistics.median(ways[1][at] for ways in rounds), *ratios])
+        medians = np.median([one_round(model, arguments) for _ in range(ROUNDS)], axis=0)
+        rows += [[name, phase, *figures] for phase, figures in zip(PHASES, medians.T, strict=True)]
     headers = ["Model", "Phase", "Stopwatch (ms)", "profile / stopwatch", "Profiler / stopwatch"]
     print(tabulate(rows, headers, "github", floatfmt=("", "", ".1f", ".3f", ".3f")))
