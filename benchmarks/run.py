@@ -9,6 +9,7 @@ import warnings
 import accuracy
 import calls
 import findings
+import generation
 import gpu
 import inputs
 import latency
@@ -33,6 +34,7 @@ PARTS = {
     "findings": findings.first_findings,
     "roofs": roofline.against_real_ops,
     "sampler": sampler.against_a_stopwatch,
+    "generation": generation.against_a_stopwatch,
     "gpu": gpu.check_all,
     "scale": scale.operations,
     "commands": scale.commands,
