@@ -17,6 +17,7 @@ import models
 import roofline
 import sampler
 import scale
+import shapes
 import torch
 import tracers
 
@@ -29,6 +30,8 @@ PARTS = {
     "what-if": calls.what_if,
     "slowdown": models.slowdown,
     "summary": models.summary,
+    "large": shapes.speed,
+    "identity": shapes.identity,
     "stopwatch": latency.against_a_stopwatch,
     "latency": latency.against_torchmeter,
     "findings": findings.first_findings,
