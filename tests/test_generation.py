@@ -1,11 +1,13 @@
 """transformers' `generate` on tiny random models. On the fake clock, a model spends a second on each token it reads."""
 
 import gc
+import re
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -389,3 +391,13 @@ model.generate(torch.tensor({PROMPT.tolist()}), max_new_tokens=4)
     subprocess.run([sys.executable, "-m", "graphprof", "run", "-o", "out.json", "job.py"], cwd=tmp_path, check=True)
     table = graphprof.load(tmp_path / "out.json").table("generation").to_dict()
     assert (table["new_tokens"], table["kv_bytes"], table["prefill_s"][0] > 0) == ([4], [kv_bytes(8)], True)
+
+
+@pytest.mark.download
+def test_the_code_on_the_page_runs(tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "generation.md").read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    quick = code.replace("repeats=3", "repeats=1, warmup=0").replace("[1, 4]", "[2]").replace("ids, 16", "ids, 2")
+    done = subprocess.run([sys.executable, "-c", quick], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert re.search(r"GPT2LMHeadModel +61 +16 .* 2\.66 G +1\.23 G +2\.80 MB", done.stdout)
+    assert re.search(r"Greedy +61 +2 +4\.98 G", done.stdout)
