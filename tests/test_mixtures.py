@@ -100,6 +100,38 @@ def test_stacked_weights_in_a_model_named_after_them():
     assert idle_and_gaps(TinyMoE(Stacked(), Stacked())) == (2 * 42, [])
 
 
+class Unnamed(nn.Module):
+    def __init__(self, choose=top_two, stacked=False):
+        super().__init__()
+        self.picker, self.choose, self.after = nn.Linear(6, 4), choose, nn.Linear(6, 6)
+        self.nets = nn.Parameter(torch.ones(4, 6, 6)) if stacked else nn.ModuleList(expert() for _ in range(4))
+
+    def forward(self, x):
+        chosen = self.choose(self.picker(x)).reshape(len(x), -1).tolist()
+        nets = self.nets if isinstance(self.nets, nn.ModuleList) else [weight.matmul for weight in self.nets]
+        return self.after(torch.stack([sum(nets[at](row) for at in ats) for row, ats in zip(x, chosen, strict=True)]))
+
+
+@pytest.mark.parametrize("layers", [None, 0])
+@pytest.mark.parametrize(("stacked", "size"), [(False, EXPERT), (True, 36)])
+def test_a_mixture_without_a_telling_name_is_known_by_its_choice(stacked, size, layers):
+    model = nn.Sequential(Unnamed(stacked=stacked), Unnamed(stacked=stacked))
+    assert idle_and_gaps(model, layers=layers) == (2 * 2 * size, [])
+    assert idle_and_gaps(Unnamed(lambda scores: scores.argmax(-1), stacked), layers=layers) == (3 * size, [])
+
+
+@pytest.mark.parametrize("layers", [None, 0])
+def test_a_model_with_as_many_layers_as_classes_is_no_mixture(layers):
+    class Generating(Unnamed):
+        def forward(self, x):
+            for _ in range(3):
+                for net in self.nets:
+                    x = net(x)
+                x = x + self.choose(self.picker(x))[:, :1]
+
+    assert idle_and_gaps(Generating(), layers=layers) == (0, [])
+
+
 def test_a_gate_alone_makes_no_mixture():
     class Highway(nn.Module):
         def __init__(self):

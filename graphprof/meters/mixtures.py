@@ -47,7 +47,7 @@ class Choices:
         self._used_before: dict[int, int] = {}  # By a weight's id: the first of those that came after its use.
 
     def note(
-        self, op: str, args: tuple[Any, ...], out: Any, node: int, call: object, usage: Mapping[int, bool] = {}
+        self, op: str, args: tuple[Any, ...], out: Any, node: int, call: object, usage: Mapping[int, bool]
     ) -> None:
         scores = args[0]
         if scores.is_nested or not scores.dim() or (op == "max" and (type(out) is not tuple or any(args[2:]))):
@@ -70,7 +70,7 @@ class Choices:
         """Whether one of the nodes chose among `count` before any of the weights was used, and some then were."""
         firsts = [self._order[node, count] for node in nodes if (node, count) in self._order]
         earliest = min((self._used_before.get(id(held.tensor), inf) for held in weights), default=0)
-        return bool(self._used_before) and min(firsts, default=inf) < earliest and any(held.used for held in weights)
+        return min(firsts, default=inf) < earliest and any(held.used for held in weights)
 
     def among(self, nodes: Iterable[int], count: int) -> set[int | None]:
         return {k for node in nodes for k in self._seen.get((node, count), ())}

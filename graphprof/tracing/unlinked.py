@@ -82,10 +82,10 @@ def _shared_by_requests(recording: Recording) -> list[Gap]:
     by_path: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)  # Start, end, net time and run.
     by_node: defaultdict[int, dict[tuple[int, int], set[int]]] = defaultdict(dict)  # By end and start: the runs.
     for number, run in enumerate(runs):
-        for path, start, end, net_ns in zip(run.path, run.start_ns, run.end_ns, run.net_ns, strict=True):
+        for at, start, end, net_ns in zip(run.path, run.start_ns, run.end_ns, run.net_ns, strict=True):
             start, end = run.started_ns + start, run.started_ns + end
-            by_path[path].append((start, end, net_ns, number))
-            by_node[recording.paths[path].node].setdefault((end, start), set()).add(number)
+            by_path[at].append((start, end, net_ns, number))
+            by_node[recording.paths[at].node].setdefault((end, start), set()).add(number)
     nodes = set()
     for path in [recording.paths[at] for at in by_path if recording.paths[at].parent in by_path]:
         calls = sorted(runs_of := by_node[path.node])
