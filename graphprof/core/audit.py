@@ -153,7 +153,10 @@ def _unknown_stages(sums: Sums) -> list[Gap]:
 def _is_slow_without_ops(sums: Sums, node: int) -> bool:
     meterings = [sums.meterings[path] for path in sums.paths_of[node]]
     has_no_ops = any(m.calls for m in meterings) and not any(m.ops for m in meterings)
-    return has_no_ops and not _waits_for_workers(sums, node) and _is_slow(sums, node)
+    if not has_no_ops or _waits_for_workers(sums, node):
+        return False
+    own = sums.own_cost(sums.paths_of[node], 0)  # Ops that only move data, as a sort does, may explain the time.
+    return 2 * own.op_ns <= own.ns and _is_slow(sums, node)
 
 
 def _waits_for_workers(sums: Sums, node: int) -> bool:
