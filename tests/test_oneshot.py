@@ -359,6 +359,35 @@ def test_each_of_several_inputs_is_timed_and_compute_is_their_mean(clock):
         assert (totals.runs, totals.mean_s) == (repeats, pytest.approx(mean_s))
 
 
+INDEX = np.ones((100, 4), np.float32)
+
+
+class Embedder:
+    def __init__(self, after, **held):
+        self.encoder, self.after = nn.Linear(4, 4), after
+        vars(self).update(held)
+
+    def predict(self, x):
+        return self.after(self, self.encoder(x))
+
+
+@pytest.mark.parametrize(
+    ("after", "held", "is_marked"),
+    [
+        (lambda self, y: int((self.index @ y.numpy()[0]).argmax()), {"index": INDEX}, True),
+        (lambda self, y: int((INDEX @ y.numpy()[0]).argmax()), {}, True),
+        (lambda self, y: {"scores": y.numpy() @ y.numpy().T}, {}, True),
+        (lambda self, y: self.encoder(torch.from_numpy(np.linalg.pinv(y.numpy()).T)), {}, True),
+        (lambda self, y: y.numpy()[0], {}, False),
+        (lambda self, y: y.numpy().argmax(1), {}, False),
+    ],
+)
+def test_numpy_work_beside_a_torch_model_makes_a_summary_a_lower_bound(after, held, is_marked):
+    totals = graphprof.summary(Embedder(after, **held), torch.ones(2, 4)).totals
+    assert [(gap.kind, gap.node) for gap in totals.gaps] == [("outside_torch", "Embedder")] * is_marked
+    assert totals.lower_bound == is_marked
+
+
 def test_an_openai_client_needs_a_request():
     client = pytest.importorskip("openai").OpenAI(base_url="http://127.0.0.1:1", api_key="none")
     with pytest.raises(TypeError, match="pass a function that makes one"):

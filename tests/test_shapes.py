@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import graphprof
-from graphprof.oneshot import shapes, tape
+from graphprof.oneshot import deferral, shapes, tape
 
 pytestmark = pytest.mark.skipif(not tape.IS_SUPPORTED, reason="this torch has no storage without memory")
 WIDE = (300, 256)  # More elements than are computed at once.
@@ -167,7 +167,14 @@ def from_a_changing_array(y):
     return (y + tensor)[0].tolist()
 
 
+def into_an_exported_tensor(y):
+    array = np.from_dlpack(tensor := torch.zeros(256))
+    tensor += y[0]
+    return array.tolist()
+
+
 READS = {
+    "exported": into_an_exported_tensor,
     "changing array": from_a_changing_array,
     "item": lambda y: y.sum().item(),
     "mask": lambda y: len(y[y > 0]),
@@ -288,3 +295,12 @@ def test_contradictory_options():
         graphprof.summary(Net(), input_shape=WIDE, shapes_only=True, values=True)
     with pytest.raises(TypeError, match="shapes_only"):
         graphprof.summary(Net(), input_shape=WIDE, shapes_only="yes")
+
+
+def test_the_meters_read_values_too(monkeypatch):
+    class Masked(Net):
+        def forward(self, x, attention_mask):
+            return self.layer(x)
+
+    monkeypatch.setattr(deferral, "_SMALL_INTEGERS", 1)
+    assert_same_report(Masked(), (torch.ones(2, 300, 256), torch.ones(2, 300, dtype=torch.long).triu(100)))

@@ -27,6 +27,7 @@ _SMALL_FLOATS, _SMALL_INTEGERS = 1 << 16, 1 << 22
 _MOST_READS = 3  # A model that goes on reading values is quicker without a tape.
 _STATISTICS = {"running_mean", "running_var"}  # They would be put back anyway.
 _NEED_MEMORY = ("resize_", "resize_as_", "set_")
+_EXPORTS = ("tolist", "numpy", "data_ptr", "__dlpack__", "__repr__")
 
 
 def _is_small(layout: Layout) -> bool:
@@ -76,6 +77,8 @@ class _Deferral(_Reading):
     def before_export(self, tensor: Tensor) -> None:
         if self._tape.lacks_values(tensor):
             self._read()
+        if is_plain(tensor) and torch._C._has_storage(tensor):
+            self._tape.exported.add(tensor.untyped_storage())
 
     def _read(self) -> None:
         self._reads += bool(self._tape.placeholders)
@@ -146,10 +149,7 @@ def _patch() -> list[Any]:
     """These reach a tensor's memory without an op, or hand work to a thread that the mode does not cover."""
     reading, stopping = partial(_first, _export), partial(_first, _stop)
     return [
-        *(
-            patch_everywhere(Tensor, name, reading)
-            for name in ("tolist", "numpy", "data_ptr", "__dlpack__", "__repr__")
-        ),
+        *(patch_everywhere(Tensor, name, reading) for name in _EXPORTS),
         patch_everywhere(threading.Thread, "start", stopping),
         patch_everywhere(ThreadPoolExecutor, "submit", stopping),
         patch_everywhere(torch.nn.Module, "register_parameter", stopping),  # A new model's state is put back by value.

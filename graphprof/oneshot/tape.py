@@ -97,10 +97,11 @@ class Tape:
         self._memories = WeakKeyDictionary[UntypedStorage, _Memory]()
         self.placeholders = WeakSet[UntypedStorage]()
         self.made = WeakSet[UntypedStorage]()  # By the ops of this run, with values or without.
+        self.exported = WeakSet[UntypedStorage]()  # Other code may have their addresses.
 
     def _operand(self, tensor: Tensor) -> _Operand:
         storage = tensor.untyped_storage()
-        may_have_changed = storage in self.made and not self.may_empty(tensor)  # Through NumPy.
+        may_have_changed = storage in self.made and not self.may_empty(tensor)  # With no op.
         if (memory := self._memories.get(storage)) is None or may_have_changed:
             values = storage.clone() if storage in self.made else storage
             memory = self._memories[storage] = _Memory(storage.nbytes(), values)
@@ -124,9 +125,10 @@ class Tape:
         return _C._has_storage(tensor) and tensor.untyped_storage() in self.placeholders
 
     def may_empty(self, tensor: Tensor) -> bool:
-        """Not if it was there before the run, nor if NumPy shares its memory, which then cannot be resized."""
-        is_made = _C._has_storage(tensor) and tensor.untyped_storage() in self.made
-        return is_made and (self.lacks_values(tensor) or tensor.untyped_storage().resizable())
+        """Not if it was there before the run, nor if others share its memory. NumPy's cannot be resized."""
+        if not _C._has_storage(tensor) or (storage := tensor.untyped_storage()) not in self.made:
+            return False
+        return storage in self.placeholders or (storage.resizable() and storage not in self.exported)
 
     def _empty(self, storage: UntypedStorage) -> None:
         _C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_VALUES)
