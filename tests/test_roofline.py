@@ -1,6 +1,7 @@
 """Dividing time among its causes, on made-up recordings; and the roofs, whose speeds are left to the benchmarks."""
 
 import pathlib
+import types
 
 import pytest
 import torch
@@ -157,6 +158,15 @@ def test_measuring_changes_nothing_and_is_remembered():
     ]
     assert not seen and torch.equal(torch.get_rng_state(), before[0]) and torch.get_num_threads() == before[1]
     assert roofs.roofs_for(paths) == measured
+
+
+@pytest.mark.parametrize(("waits_s", "least"), [(0, 49e9), (0.005, 35e9), (0.06, 2e9)])
+def test_threads_that_wait_for_a_busy_machine_do_not_make_the_roof(clock, monkeypatch, waits_s, least):
+    def kernel(size):
+        return lambda: clock.spend(waits_s + size**3 / 50e9), size**3
+
+    monkeypatch.setattr(roofs, "time", types.SimpleNamespace(perf_counter=lambda: clock() / 1e9))
+    assert least < roofs._peak_of(kernel, "cpu") < 50.1e9 and clock() < 0.6e9
 
 
 def test_int8_has_a_roof_and_the_meta_device_none():

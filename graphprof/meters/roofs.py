@@ -24,7 +24,9 @@ Kernel = tuple[Callable[[], object], int]  # What to time, and the MACs or the b
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "float8")
 _KERNEL_S = 0.07  # For each kernel. A dtype has two, and so has the bandwidth.
+_GRACE_S = 0.3  # For a kernel that has not yet reached a large enough size.
 _LONG_ENOUGH_S = 0.002  # A call that takes this long is not held back by its fixed costs.
+_SIZES, _LEAST_SIZE = [64 << step for step in range(8)], 256
 _BYTES_PER_THREAD = 64 << 20  # Of the buffer that is moved, which must be well beyond the caches.
 _ROW = 2048
 _EXAMPLE = '{"flops_per_s": 19.5e12, "bytes_per_s": 1.5e12}'
@@ -86,15 +88,22 @@ def _peak_macs(device: str, dtype: str, threads: int) -> float:
     best = 0.0
     for make in kernels:
         with suppress(Exception), torch.autocast(torch.device(device).type, enabled=False):
-            deadline, size = time.perf_counter() + _KERNEL_S, 64
-            while True:  # The size grows with the speed, which differs a millionfold from device to device.
-                run, macs = make(size, device, dtype)
-                seconds = _fastest([run], device, 0)
-                if seconds > _LONG_ENOUGH_S or size >= 8192 or time.perf_counter() > deadline:
-                    break
-                best, size = max(best, macs / seconds), 2 * size
-            best = max(best, macs / min(seconds, _fastest([run], device, deadline)))
+            best = max(best, _peak_of(partial(make, device=device, dtype=dtype), device))
     return best
+
+
+def _peak_of(make: Callable[[int], Kernel], device: str) -> float:
+    """Doubles the size until the time follows it. On a busy machine a small call only waits for its threads."""
+    deadline, best, longest = time.perf_counter() + _KERNEL_S, 0.0, 0.0
+    for size in _SIZES:
+        run, macs = make(size)
+        seconds = _fastest([run], device, 0)
+        best = max(best, macs / seconds)
+        has_followed = size >= _LEAST_SIZE and seconds > max(_LONG_ENOUGH_S, 3 * longest)
+        if has_followed or (size > _LEAST_SIZE and time.perf_counter() > deadline + _GRACE_S):
+            break
+        longest = max(longest, seconds)
+    return best if time.perf_counter() > deadline else max(best, macs / _fastest([run], device, deadline))
 
 
 @cache
