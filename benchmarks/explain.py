@@ -28,6 +28,11 @@ def vision(name):
     return model, lambda: model(image)
 
 
+def repeat(run, times):
+    for _ in range(times):
+        run()
+
+
 def with_graphprof(model, run, fold=False):
     """From attaching to the text of the table."""
     with graphprof.Profiler(model) as profiler, profiler.explaining():
@@ -48,17 +53,17 @@ def with_torch(run, shapes=True):
 @torch.no_grad()
 def against_torch_profiler():
     """An op's time includes what runs inside it, so it is held against torch.profiler's "CPU total"."""
-    models = {"distilgpt2": distilgpt2, **{name: partial(vision, name) for name in ("resnet18", "mobilenet_v2")}}
     rows = []
-    for name, make in models.items():
-        (model, run), ours, theirs = make(), defaultdict(list), defaultdict(list)
+    for name, runs in {"distilgpt2": 1, "resnet18": 5, "mobilenet_v2": 10}.items():
+        model, once = distilgpt2() if name == "distilgpt2" else vision(name)
+        run, ours, theirs = partial(repeat, once, runs), defaultdict(list), defaultdict(list)
         run()
         for _ in range(ROUNDS):
             table = with_graphprof(model, run, fold=True).to_dict()
             for op, seconds, pct in zip(table["name"], table["time_s"], table["time_pct"], strict=True):
                 ours[op].append((seconds, pct))
             for event in with_torch(run, shapes=False):
-                theirs[event.key.removeprefix("aten::")].append(event.cpu_time_total / 1e6)
+                theirs[event.key.removeprefix("aten::")].append(event.cpu_time_total / 1e6 / runs)
         for op, times in ours.items():
             seconds, pct = map(statistics.median, zip(*times, strict=True))
             if pct > NOTABLE_PCT:

@@ -23,10 +23,12 @@ def events(*rows):
     return executed_ops([Event(name, start * MS, end * MS) for name, start, end in rows])
 
 
-def divide(net_ms, *threads, costs=FREE, samples=(), children=0):
+def divide(net_ms, *threads, costs=FREE, samples=(), children=0, unhindered=1.0):
     """A thread is its segment's start, end and blocked time, and its ops. Gives the ops, Python and waiting."""
     call, sums = Call(0, None, None, net_ns=round(net_ms * MS), children=children), PathSum()
-    add_segments([([Segment(call, *(round(ms * MS) for ms in times))], ops) for *times, ops in threads], costs)
+    add_segments(
+        [([Segment(call, *(round(ms * MS) for ms in times), unhindered)], ops) for *times, ops in threads], costs
+    )
     sums.add(call, costs)
     sums.add_samples(samples)
     explanation = sums.explanation(has_op_threads=bool(samples))
@@ -77,6 +79,10 @@ def test_a_thread_divides_into_ops_python_and_waiting():
     assert divide(100, (0, 100, 30, events(("aten::mm", 10, 60)))) == (50, 20, 30)
 
 
+def test_the_time_that_other_programs_took_is_left_out():
+    assert divide(100, (0, 100, 30, events(("aten::mm", 10, 60))), unhindered=0.5) == (25, 10, 15)
+
+
 def test_waiting_for_children_is_not_the_callers():
     assert divide(10, (0, 110, 100, [])) == (0, 10, 0)
 
@@ -107,7 +113,9 @@ def test_the_cost_of_the_wrappers_is_taken_out():
     assert divide(10, (0, 10, 0, []), costs=Costs(inner_ns=MS, outer_ns=2 * MS), children=3) == (0, 3, 0)
 
 
-@pytest.mark.parametrize(("cpu", "ready", "expected"), [(25, 75, 0), (0, 10, 100), (25, 50, 50)])
+@pytest.mark.parametrize(
+    ("cpu", "ready", "expected"), [(25, 75, (0, 0.25)), (0, 10, (100 * MS, 0.9)), (25, 50, (50 * MS, 0.5))]
+)
 def test_waiting_for_a_processor_is_not_being_blocked(monkeypatch, cpu, ready, expected):
     now = SimpleNamespace(wall=0, cpu=0, ready=0)
     clocks = SimpleNamespace(perf_counter_ns=lambda: now.wall * MS, thread_time_ns=lambda: now.cpu * MS)
@@ -115,7 +123,7 @@ def test_waiting_for_a_processor_is_not_being_blocked(monkeypatch, cpu, ready, e
     monkeypatch.setattr(blocked, "_ready_ns", lambda: now.ready * MS)
     clock = blocked.BlockedClock()
     now.wall, now.cpu, now.ready = 100, cpu, ready
-    assert clock.lap() == expected * MS
+    assert clock.lap() == expected
 
 
 TREES = st.recursive(st.just([]), lambda below: st.lists(below, max_size=4), max_leaves=12)

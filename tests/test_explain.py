@@ -1,7 +1,10 @@
 """`explain` and `explaining()` on real calls. A stall makes any time longer, so only bounds are asserted."""
 
 import asyncio
+import functools
 import gc
+import json
+import subprocess
 import sys
 import threading
 import time
@@ -398,3 +401,18 @@ def test_op_times_are_saved_merged_focused_compared_and_typeset(tmp_path):
     compared = graphprof.compare({"a": report, "b": loaded}, columns=["op_s"]).to_dict()
     assert compared["op_s"] == pytest.approx([report.totals.op_s] * 2)
     assert "addmm" in report.table("ops").render("latex_booktabs")
+
+
+def test_a_model_that_remembers_its_inputs_is_explained_with_fresh_ones():
+    answer = functools.cache(lambda size: net(torch.ones(size, 4)))
+    net = nn.Linear(4, 3)
+    model = Stage(lambda size, net: answer(size), net=net)
+    report = graphprof.explain(model, inputs=range(1, 9), roofs=ROOFS)
+    assert "addmm" in {op.name for op in found(report, "net").ops}
+
+
+def test_the_command_explains_with_the_given_roofs(tmp_path):
+    command = [sys.executable, "-m", "graphprof", "explain", "torch.nn:Tanh", "--input-shape", "2,4", "--repeats", "2"]
+    command += ["--roofs", json.dumps(ROOFS), "--view", "ops", "--columns", "calls,bound", "-f", "csv"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.splitlines()[1].startswith("tanh,1,"), done.stderr

@@ -75,6 +75,7 @@ def test_a_call_that_raises_ends_its_label():
     assert callers(trace, "aten::cos") == []
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_label_may_outlast_many_recordings():
     pipeline, found = Pipeline(), []
     schedule = torch.profiler.schedule(wait=0, warmup=0, active=1)

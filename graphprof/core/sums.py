@@ -115,9 +115,15 @@ class Sums:
         critical_ns, run_ns = (0, 0) if path in self.apart else (timing.critical_ns, timing.net_ns)
         parts, split = _divided(timing.net_ns, self.explanations[path]), None
         if self.explanations[path].calls:
-            split = split_path(self.recording.paths[path], self.roofs).scaled_to(timing.net_ns)
+            split = self.explained_split(path).scaled_to(timing.net_ns)
         flops = self.flops(macs, other_flops)
         return Cost(timing.net_ns, critical_ns, macs * scale, flops * scale, 0, run_ns, *parts, split)
+
+    def explained_split(self, path: int) -> Split:
+        """The net time of the path's explained calls, by cause."""
+        nodes = self.recording.nodes
+        layers = (at for at in (path, *self.children[path]) if nodes[self.node_of[at]].mode)
+        return split_path(self.recording.paths[path], self.roofs, sum(self.explanations[at].calls for at in layers))
 
     def counted(self, paths: Sequence[int]) -> Sequence[int]:
         """Those that per-run figures are made of: the paths in runs or, if there are none, all."""

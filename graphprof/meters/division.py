@@ -8,6 +8,7 @@ that no thread of its own was busy for, so waiting for its children or for its h
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from math import ceil
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -48,7 +49,7 @@ class Call(Struct, gc=False, eq=False):
     device_ns: int = 0
     python_ns: float = 0
     doubt_ns: float = 0
-    ours_ns: float = 0
+    ours_ns: float = 0  # Neither work nor waiting: what explaining cost, and the wait for a processor.
     ops: dict[str, list[int]] = field(default_factory=dict)  # Calls and nanoseconds.
 
     def is_running(self) -> bool:
@@ -68,6 +69,7 @@ class Segment(Struct, gc=False):
     start: int
     end: int = 0
     blocked_ns: int = 0
+    unhindered: float = 1.0  # The rest of it went to other threads and programs, such as the sampler.
     is_net: bool = True  # Not if the call had a child running all the while.
 
 
@@ -93,32 +95,34 @@ def add_segments(threads: Iterable[tuple[Sequence[Segment], Sequence[Executed]]]
 def _add_segment(segment: Segment, ops: Sequence[Executed], costs: Costs) -> list[tuple[int, int, Call]]:
     """Gives when the outermost ops ran."""
     call, busy, events, gaps, reached = segment.call, [], 0, [], segment.start
+    kept = segment.unhindered
     call.unread -= 1
     for op in ops:
         tally = call.ops.setdefault(op.name, [0, 0])
         tally[0] += 1
-        tally[1] += op.device_ns or max(op.own_ns, 0)
+        tally[1] += op.device_ns or ceil(max(op.own_ns, 0) * kept)
         call.device_ns += op.device_ns
         events += op.events
         if op.is_outermost:
             gaps.append(op.start - reached)
             reached = min(op.end, segment.end)
-            busy.append((op.start, reached, call))
+            busy.append((op.start, op.start + round((reached - op.start) * kept), call))
     if not segment.is_net:
         return []
     gaps.append(segment.end - reached)
-    between = sum(gaps)
-    inside = segment.end - segment.start - between
+    length = segment.end - segment.start
+    between, inside, blocked = sum(gaps) * kept, (length - sum(gaps)) * kept, segment.blocked_ns * kept
     # The clock does not tell whether the thread was blocked in an op, as for torch's own threads, or between two.
-    most = min(segment.blocked_ns, sum(gap for gap in gaps if gap >= NOTICEABLE_NS))
+    most = min(blocked, sum(gap for gap in gaps if gap >= NOTICEABLE_NS) * kept)
     # To parse an op's arguments and wrap its result is part of the op, although its event leaves that out.
     calling = min(len(busy) * costs.between_ns, between - most)
     ours_between = min(len(busy) * costs.outside_ns, calling)
     ours_inside = min(events * costs.event_ns - len(busy) * costs.outside_ns, inside / 2)
-    call.doubt_ns += most - min(max(segment.blocked_ns - inside, 0), most)
+    call.doubt_ns += most - min(max(blocked - inside, 0), most)
     call.python_ns += between - most - calling
     call.op_ns += calling - ours_between - ours_inside
-    call.ours_ns += ours_between + ours_inside
+    hindered = (length - (segment.blocked_ns if call.children else 0)) * (1 - kept)  # A wait may be for children.
+    call.ours_ns += ours_between + ours_inside + max(hindered, 0)
     return busy
 
 
@@ -132,10 +136,10 @@ class PathSum:
         self._sampled = Explanation()
 
     def add(self, call: Call, costs: Costs) -> None:
-        net = max(call.net_ns - call.ours_ns, 0)
+        net = call.net_ns
         op = max(min(call.op_ns, net), call.device_ns)  # The host does other things while kernels run.
         python = min(call.python_ns, max(net - op, 0))
-        wait = max(net - op - python, 0)
+        wait = max(net - op - python - call.ours_ns, 0)
         self._calls += call.is_first
         self._op_ns += op
         self._python_ns += python - costs.inner_ns - call.children * costs.outer_ns

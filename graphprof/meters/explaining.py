@@ -12,23 +12,18 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from functools import partial
+from contextlib import contextmanager
+from contextvars import Context, ContextVar
 from operator import attrgetter
 from time import time_ns
-from typing import Any
-
-import torch
 
 from graphprof.core.recording import Gap
-from graphprof.meters.blocked import BlockedClock
 from graphprof.meters.dispatch import is_watched
 from graphprof.meters.division import Call, Costs, PathSum, Segment, add_segments
-from graphprof.meters.optimes import Event, Executed, Recorder, executed_ops, is_recording
+from graphprof.meters.optimes import Executed, Recorder, executed_ops, is_recording
 from graphprof.meters.sampler import Sampler
-from graphprof.patching.process import Shared, Undo, patch_everywhere
-from graphprof.tracing.objects import Function
+from graphprof.meters.windows import Window, patches, this_thread
+from graphprof.patching.process import Undo
 from graphprof.tracing.span import ASYNC, ROOT, Explaining, Span
 
 WINDOW_NS = 1_000_000_000
@@ -62,33 +57,6 @@ class Block(Explaining):
         return self._explainer.pause()
 
 
-class _Window:
-    """One thread, from when it begins to record until it stops."""
-
-    def __init__(self, explainer: Explainer, recorder: Recorder, calls: Iterable[Call]) -> None:
-        self.explainer, self.recorder = explainer, recorder
-        self.thread, self.began, self.clock = threading.get_native_id(), time_ns(), BlockedClock()
-        self.calls = {call for call in calls if call.is_running()}  # Those that it has worked for.
-        self.segments: list[Segment] = []
-        self.segment: Segment | None = None
-        self.events: Callable[[], list[Event]] = list
-
-    def end_segment(self, now: int) -> None:
-        blocked_ns = self.clock.lap()
-        if segment := self.segment:
-            segment.end, segment.blocked_ns = max(now, segment.start), blocked_ns
-            segment.is_net |= not segment.call.open_children
-            self.segments.append(segment)
-            self.segment = None
-
-
-class _ThisThread(threading.local):
-    window: _Window | None = None
-
-
-_this = _ThisThread()
-
-
 class Explainer:
     def __init__(self, current: ContextVar[Span]) -> None:
         self.sums: dict[int, PathSum] = defaultdict(PathSum)  # By path.
@@ -97,15 +65,15 @@ class Explainer:
         self._current, self._process = current, os.getpid()
         self._lock = threading.RLock()
         self._sampler: Sampler | None = None
-        self._recording: set[_Window] = set()
-        self._unread: list[_Window] = []
+        self._recording: set[Window] = set()
+        self._unread: list[Window] = []
         self._ended: list[Call] = []
         self._open_calls = self._open_blocks = 0
 
     @contextmanager
     def block(self) -> Iterator[Block]:
         """Goes around the tracer's `listening`."""
-        release = _patches.use()
+        release = patches.use()
         with self._lock:
             self._open_blocks += 1
             if self._sampler is None:
@@ -153,7 +121,7 @@ class Explainer:
         """Beginning or ending a helper's recording keeps the call that it helps waiting."""
         if os.getpid() != self._process:
             return
-        now, window = time_ns(), _this.window
+        now, window = time_ns(), this_thread.window
         call = self._running() if begins else None
         helped = call or (window and window.segment and window.segment.call)
         with self._lock:
@@ -171,13 +139,18 @@ class Explainer:
         self._switch(time_ns(), None, started=pause)
         return lambda: self._switch(time_ns(), call, ended=pause)
 
-    def run_step(self, step: Callable[[], None], span: Span | None) -> None:
+    def run_step(self, step: Callable[[], None], context: Context) -> None:
         """An event loop's thread works for whichever call its running task is in."""
-        self._switch(time_ns(), _running(span))
+        self._switch(time_ns(), _running(context.get(self._current)))
         try:
             step()
         finally:
             self._switch(time_ns(), self._running())
+
+    def give_way(self, window: Window) -> None:
+        window.end_segment(time_ns())
+        self._stop(window)
+        self._lose(filter(Call.is_running, window.calls), _BUSY)
 
     def _running(self) -> Call | None:
         return _running(self._current.get())
@@ -186,8 +159,8 @@ class Explainer:
         self, now: int, call: Call | None, started: Call | None = None, ended: Call | None = None, leaves: bool = False
     ) -> None:
         """From here on, this thread works for `call`."""
-        window = _this.window
-        if window is None or window.explainer is not self:
+        window = this_thread.window
+        if window is None or window.owner is not self:
             window = self._start([]) if call else None
         else:
             window.end_segment(now)
@@ -195,7 +168,7 @@ class Explainer:
                 window.calls.discard(ended)
             is_done = leaves or not (call or any(map(Call.is_running, window.calls)))
             if is_done or now - window.began > WINDOW_NS:
-                self.stop(window)
+                self._stop(window)
                 self._read(unless_busy_at=now)
                 window = None if is_done else self._start(window.calls)
         with self._lock:
@@ -213,14 +186,14 @@ class Explainer:
             if window and window.segment:
                 window.segment.start = resume
 
-    def _start(self, calls: Iterable[Call]) -> _Window | None:
+    def _start(self, calls: Iterable[Call]) -> Window | None:
         if is_recording() or is_watched():
-            self.lose(calls, _BUSY)
+            self._lose(calls, _BUSY)
             return None
         try:
-            window = _this.window = _Window(self, Recorder(self.device), calls)
+            window = this_thread.window = Window(self, Recorder(self.device), calls)
         except Exception as error:
-            self.lose(calls, f"torch's profiler did not start ({type(error).__name__}: {error})")
+            self._lose(calls, f"torch's profiler did not start ({type(error).__name__}: {error})")
             return None
         if self.device and not window.recorder.sees_device:
             self.gaps.add(Gap("op_times", "", _HOST_ONLY))
@@ -228,18 +201,18 @@ class Explainer:
             self._recording.add(window)
         return window
 
-    def stop(self, window: _Window) -> None:
-        _this.window = None
+    def _stop(self, window: Window) -> None:
+        this_thread.window = None
         try:
             window.events = window.recorder.stop()
         except Exception as error:
             cause = f"torch's profiler failed ({type(error).__name__}: {error})"
-            self.lose([segment.call for segment in window.segments], cause)
+            self._lose([segment.call for segment in window.segments], cause)
         with self._lock:
             self._recording.discard(window)
             self._unread.append(window)
 
-    def lose(self, calls: Iterable[Call], cause: str) -> None:
+    def _lose(self, calls: Iterable[Call], cause: str) -> None:
         self.gaps.add(Gap("not_explained", "", f"Some calls were not explained, since {cause}."))
         for call in calls:
             call.is_lost = True
@@ -266,7 +239,7 @@ class Explainer:
             for path, samples in self._sampler.samples(self._op_finder(read)).items() if self._sampler else ():
                 self.sums[path].add_samples(samples)
 
-    def _op_finder(self, read: list[tuple[_Window, list[Executed]]]) -> Callable[[int, int], bool | None]:
+    def _op_finder(self, read: list[tuple[Window, list[Executed]]]) -> Callable[[int, int], bool | None]:
         outermost: dict[int, list[Executed]] = defaultdict(list)
         for window, ops in read:
             outermost[window.thread] += [op for op in ops if op.is_outermost]
@@ -291,42 +264,3 @@ def _running(span: Span | None) -> Call | None:
     while call and not call.is_running():
         call = call.parent
     return call
-
-
-def _handle_run(original: Function) -> Function:
-    def run(handle: Any) -> None:
-        if window := _this.window:
-            return window.explainer.run_step(partial(original, handle), handle._context.get(window.explainer._current))
-        return original(handle)
-
-    return run
-
-
-def _prepare_trace(original: Function) -> Function:
-    def prepare(profile: object) -> None:
-        """The user's profiler would fail to start beside ours."""
-        if window := _this.window:
-            window.end_segment(time_ns())
-            window.explainer.stop(window)
-            window.explainer.lose(filter(Call.is_running, window.calls), _BUSY)
-        return original(profile)
-
-    return prepare
-
-
-def _after_fork() -> None:
-    """The child would go on recording for nobody."""
-    if window := _this.window:
-        _this.window = None
-        with suppress(Exception):
-            window.recorder.stop()
-
-
-_patches = Shared(
-    lambda: [
-        patch_everywhere(asyncio.Handle, "_run", _handle_run),
-        patch_everywhere(torch.autograd.profiler.profile, "_prepare_trace", _prepare_trace),
-    ]
-)
-with suppress(AttributeError):  # Windows does not fork.
-    os.register_at_fork(after_in_child=_after_fork)
