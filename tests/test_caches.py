@@ -269,11 +269,17 @@ def beside_a_thread(work):
             work()
             turns.release()
 
+    def let_it_work():
+        while turns.acquire(blocking=False):  # Those of earlier turns.
+            pass
+        for _ in range(3):
+            turns.acquire()
+
     done, turns = threading.Event(), threading.Semaphore(0)
     thread = threading.Thread(target=loop)
     thread.start()
     try:
-        yield lambda: [turns.acquire(), turns.acquire()]
+        yield let_it_work
     finally:
         done.set()
         thread.join()
