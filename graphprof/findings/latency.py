@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from graphprof.core.analysis import Analysis
-from graphprof.core.roofline import CALL_NS, Cause, OpSplit, Roofs, split_ops, split_path
+from graphprof.core.roofline import CAUSES, Cause, OpSplit, split_ops
 
 Kind = Literal["bottleneck", "loop", "padding", "autograd", "training"]
 LEAST_PCT = 10  # A smaller share is not worth a finding.
-_LAYER_NS = 10_000  # About what the Python in a call of a torch module costs, on either side of it.
 NO_ROOF, UNKNOWN = "unexplained", "unknown"  # Beside the causes: ops that no roof explains, and calls never explained.
 
 
@@ -35,7 +33,7 @@ class Latency:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
         self.paths = analysis.recording.paths
-        self.roofs = Roofs(analysis.recording.roofs)
+        self.roofs = analysis.roofs
         self.explained_runs = sum(self.paths[path].explanation.calls for path in analysis.root_paths)
         self.is_explained = self.explained_runs > 0
         self.is_known = self.is_explained or analysis.root_ns > 0
@@ -75,20 +73,13 @@ class Latency:
 
     @cached_property
     def _explained_ns(self) -> list[dict[str, float]]:
-        """By cause. The few lines of Python round each op and each layer are part of the overhead of calling it."""
-        analysis, divided = self.analysis, []
-        layer_calls = [path.explanation.calls * bool(analysis.recording.nodes[path.node].mode) for path in self.paths]
-        for at, path in enumerate(self.paths):
-            parts = defaultdict[str, float](float)
-            if path.explanation.calls and at not in analysis.apart:
-                split = split_path(path, self.roofs)
-                parts.update({name: getattr(split, name) for name in split.__struct_fields__ if name != "at_roof"})
-                ops = sum(op.calls for op in path.explanation.ops)
-                layers = layer_calls[at] + sum(layer_calls[child] for child in analysis.children[at])
-                calling = min(split.python, CALL_NS * ops + _LAYER_NS * layers)
-                parts["python"] -= calling
-                parts["overhead"] += calling
-            divided.append({cause: ns for cause, ns in parts.items() if ns > 0})
+        """By cause."""
+        analysis = self.analysis
+        explained = (at for at, path in enumerate(self.paths) if path.explanation.calls and at not in analysis.apart)
+        divided: list[dict[str, float]] = [{} for _ in self.paths]
+        for at in explained:
+            split = analysis.explained_split(at)
+            divided[at] = {cause: ns for cause in (*CAUSES, NO_ROOF) if (ns := getattr(split, cause)) > 0}
         return divided
 
     @cached_property
