@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 import graphprof
 
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS, RUNS = 64, 8, 5, 3
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS, RUNS = 64, 8, 5, 5
 PHASES = "first_token_s", "prefill_s", "decode_s"
 MODELS = {
     "distilgpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, pad_token_id=0)),
@@ -46,7 +46,7 @@ def phases_of(report):
 def one_round(model, arguments):
     """`profile` claims the times without graphprof. A live profiler claims those of the runs that it records."""
     before = by_stopwatch(model, arguments)
-    profiled = phases_of(graphprof.profile(model, kwargs=arguments, method="generate", warmup=0, repeats=RUNS))
+    profiled = phases_of(graphprof.profile(model, kwargs=arguments, method="generate", warmup=1, repeats=RUNS))
     alone = (before + by_stopwatch(model, arguments)) / 2
     with graphprof.Profiler(model) as profiler:
         attached = by_stopwatch(model, arguments)
