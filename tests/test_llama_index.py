@@ -132,6 +132,13 @@ def test_every_run_of_a_chat_has_the_same_prompt_and_the_memory_stays_as_it_was(
     assert "changed_model" not in [gap.kind for gap in report.totals.gaps]
 
 
+def test_a_chat_memory_on_a_server_is_not_rewritten_and_the_report_says_so(parts, monkeypatch):
+    engine = parts[0].as_chat_engine(chat_mode="context", **parts[1])
+    monkeypatch.setattr(type(engine._memory.sql_store), "_is_sqlite_database", lambda self: False)
+    assert "changed_model" in [gap.kind for gap in graphprof.summary(engine, "Which sea?").totals.gaps]
+    assert len(engine.chat_history) == 2
+
+
 def test_a_chat_that_streams_from_its_own_thread_is_one_run(parts, clock, monkeypatch):
     reading = threading.Event()
     parts[1]["llm"].spend = lambda seconds: (reading.wait(60), clock.spend(seconds))
