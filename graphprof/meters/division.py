@@ -100,7 +100,8 @@ def _add_segment(segment: Segment, ops: Sequence[Executed], costs: Costs) -> lis
     for op in ops:
         tally = call.ops.setdefault(op.name, [0, 0])
         tally[0] += 1
-        tally[1] += op.device_ns or ceil(max(op.own_ns, 0) * kept)
+        own_ns = max(op.own_ns, 0) * kept
+        tally[1] += op.device_ns or ceil(max(own_ns - op.events * costs.event_ns + costs.outside_ns, own_ns / 2))
         call.device_ns += op.device_ns
         events += op.events
         if op.is_outermost:
@@ -139,7 +140,8 @@ class PathSum:
         net = call.net_ns
         op = max(min(call.op_ns, net), call.device_ns)  # The host does other things while kernels run.
         python = min(call.python_ns, max(net - op, 0))
-        wait = max(net - op - python - call.ours_ns, 0)
+        wait = net - op - python - call.ours_ns
+        wait = wait if wait >= NOTICEABLE_NS else 0
         self._calls += call.is_first
         self._op_ns += op
         self._python_ns += python - costs.inner_ns - call.children * costs.outer_ns
