@@ -8,6 +8,7 @@ import warnings
 
 import accuracy
 import calls
+import explain
 import findings
 import generation
 import gpu
@@ -34,6 +35,8 @@ PARTS = {
     "identity": shapes.identity,
     "stopwatch": latency.against_a_stopwatch,
     "latency": latency.against_torchmeter,
+    "op-times": explain.against_torch_profiler,
+    "op-table": explain.cost_of_a_table,
     "findings": findings.first_findings,
     "roofs": roofline.against_real_ops,
     "sampler": sampler.against_a_stopwatch,

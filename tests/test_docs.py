@@ -26,7 +26,8 @@ def code_of(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "expected"), [("guide", "flowchart LR"), ("services", "Critical %"), ("counting", "24 MACs")]
+    ("page", "expected"),
+    [("guide", "flowchart LR"), ("services", "Critical %"), ("counting", "24 MACs"), ("explain", "Roof %")],
 )
 def test_the_code_on_a_page_runs(tmp_path, page, expected):
     for extra in ("pandas", "yaml", "opentelemetry.sdk"):
