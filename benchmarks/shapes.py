@@ -47,14 +47,16 @@ def peer_seconds(peer, model, x):
         return None
 
 
-def growth_mb(name, batch):
-    """Of the process's peak memory."""
-    import resource
+def peak_mb():
+    """Linux only. `getrusage` would give the peak of the parent process."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
+
+def growth_mb(name, batch):
     make, shape = LARGE[name]
-    model, before = make(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    model, before = make(), peak_mb()
     graphprof.summary(model, input_shape=(batch, *shape[1:]))
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return peak_mb() - before
 
 
 @torch.no_grad()

@@ -121,7 +121,7 @@ def test_only_a_large_made_up_input_of_a_torch_model_runs_on_shapes_by_default(m
     tapes = []
     monkeypatch.setattr(shapes, "Tape", lambda: tapes.append(tape.Tape()) or tapes[-1])
     graphprof.summary(Net(), input_shape=WIDE)
-    monkeypatch.setattr(shapes, "_LARGE_INPUT", 1)
+    monkeypatch.setattr(shapes, "_is_large", lambda *_: True)
     graphprof.summary(Net(), torch.ones(WIDE))
     graphprof.summary(Net(), input_shape=WIDE, values=True)
     graphprof.summary(Net(), input_shape=WIDE, shapes_only=False)

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 
@@ -20,19 +21,26 @@ from graphprof.oneshot.stated import Wanted
 from graphprof.oneshot.tape import IS_SUPPORTED, NO_VALUES, Tape
 from graphprof.oneshot.threads import OtherThreads
 
-# Putting an op off takes as long as ten million MACs, and the first one imports torch._dynamo, which takes seconds.
-_LARGE_MACS, _WORTH_AN_IMPORT = 3e9, 30
-_LARGE_INPUT = 1e6  # Elements. A small network of convolutions does much work on those.
 _PATCH = 768  # So many floats of an input cost about as much as a token.
 
 
-def _is_large(nodes: Sequence[Found], inputs: Sequence[Wanted]) -> bool:
+class _Large(NamedTuple):
+    macs: float
+    elements: float  # Of an input.
+    pixels: float  # A few small convolutions do much work on an image.
+
+
+_LARGE = _Large(3e9, 1e6, 1e6)  # Putting an op off takes as long as some ten million MACs.
+_WORTH_AN_IMPORT = _Large(9e10, 3e7, 2e6)  # Fake tensors need torch._dynamo, which takes seconds to import.
+
+
+def _is_large(nodes: Sequence[Found], wanted: Wanted) -> bool:
     """A rough guess, which decides only how long a summary takes."""
-    scale = 1 if "torch._dynamo" in sys.modules else _WORTH_AN_IMPORT
-    sizes = [(math.prod(wanted.shape), wanted.dtype.is_floating_point) for wanted in inputs]
-    tokens = max((size / _PATCH if is_float else size for size, is_float in sizes), default=0)
+    large, size = _LARGE if "torch._dynamo" in sys.modules else _WORTH_AN_IMPORT, math.prod(wanted.shape)
+    if size >= (large.pixels if len(wanted.shape) > 3 else large.elements):
+        return True
     weights = sum(p.numel() for p in _parameters(nodes) if not torch.nn.parameter.is_lazy(p))
-    return weights * tokens >= _LARGE_MACS * scale or sum(size for size, _ in sizes) >= _LARGE_INPUT * scale
+    return weights * (size / _PATCH if wanted.dtype.is_floating_point else size) >= large.macs
 
 
 def _parameters(nodes: Sequence[Found]) -> list[torch.Tensor]:
@@ -60,7 +68,8 @@ class ShapesAlone:
         self._may_run_again = False
 
     def if_chosen(self, nodes: Sequence[Found], made_up: Sequence[Wanted]) -> AbstractContextManager[None]:
-        if self._asked is False or not (self._asked or (made_up and _is_large(nodes, made_up))) or is_on_meta(nodes):
+        is_wanted = any(_is_large(nodes, one) for one in made_up) if self._asked is None else self._asked
+        if not is_wanted or is_on_meta(nodes):
             return nullcontext()
         obstacle = _obstacle(nodes, self._scans_values)
         if obstacle and self._asked:
