@@ -388,6 +388,11 @@ def test_numpy_work_beside_a_torch_model_makes_a_summary_a_lower_bound(after, he
     assert totals.lower_bound == is_marked
 
 
+def test_a_matrix_that_is_too_small_to_matter_marks_nothing():
+    pipeline = Embedder(lambda self, y: int((self.index @ y.numpy()[0]).argmax()), index=INDEX[:2])
+    assert not graphprof.summary(pipeline, torch.ones(10_000, 4)).totals.lower_bound
+
+
 def test_an_openai_client_needs_a_request():
     client = pytest.importorskip("openai").OpenAI(base_url="http://127.0.0.1:1", api_key="none")
     with pytest.raises(TypeError, match="pass a function that makes one"):

@@ -51,11 +51,11 @@ def _holders(tensors: Iterable[Tensor]) -> list[Any]:
     return holders
 
 
-def tensors_held(value: object) -> list[Tensor]:
+def tensors_held(value: object, kind: type = Tensor) -> list[Any]:
     """Those in its containers and plain objects, such as a key-value cache. Models and code are not looked into."""
     tensors, waiting, seen = [], [value], {id(value)}
     for thing in islice(waiting, _MOST_HELD):
-        if isinstance(thing, Tensor):
+        if isinstance(thing, kind):
             tensors.append(thing)
         elif not isinstance(thing, _NOT_DATA):
             items = state_of(thing).values() if (inside := members(thing)) is None else inside

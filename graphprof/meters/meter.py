@@ -101,7 +101,9 @@ class Meter:
     def completed(self, recording: Recording) -> Recording:
         """With what the meter knows besides the figures of each path."""
         unknown = self._of_unknown_compute(recording) | self.unseen.in_numpy
-        nodes = tuple(replace(node, opaque=True) if at in unknown else node for at, node in enumerate(recording.nodes))
+        opaque = dict.fromkeys(() if recording.runs else self.unseen.negligible(recording), False)
+        opaque |= dict.fromkeys(unknown, True)
+        nodes = tuple(replace(n, opaque=opaque[at]) if at in opaque else n for at, n in enumerate(recording.nodes))
         recording = self.stated.completed(replace(recording, nodes=nodes))
         return replace(
             recording,

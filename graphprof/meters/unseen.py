@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphprof.core.recording import NO_PARENT, Gap
+from graphprof.core.recording import NO_PARENT, Gap, Recording
+from graphprof.discovery.adapters import adapter_for
 from graphprof.discovery.nodes import Found
 from graphprof.meters.dispatch import Op
-from graphprof.meters.memory import PLAIN
+from graphprof.meters.memory import PLAIN, tensors_held
 from graphprof.meters.tally import MeteredCall
 from graphprof.patching.process import Shared, Undo, patch_everywhere
 from graphprof.tracing.objects import Function
@@ -30,6 +31,7 @@ OnExport = Callable[[Tensor, str], None]
 
 _ACCUMULATING = ("add_", "sub_", "mul_", "div_")  # They read what they write.
 _REMEDY = "so its compute is not all counted: make that work a torch custom op, and give it a graphprof.register_rule."
+_NEGLIGIBLE = 1e-4  # Of the counted MACs.
 _listeners: list[OnExport] = []
 
 
@@ -113,6 +115,17 @@ class UnseenWork:
                 usage[key] = True
             else:  # That alone means little: a recurrent layer compares its weights' addresses.
                 self._addressed[key] = call.node
+
+    def negligible(self, recording: Recording) -> set[int]:
+        """The pipelines whose NumPy matrices are too small to matter, for when no timing tells."""
+        most = _NEGLIGIBLE * sum(op.macs for path in recording.paths for op in path.metering.ops)
+        found = set()
+        for index, node in enumerate(recording.nodes):
+            if node.opaque and node.declares and (model := self._nodes[index].model()) is not None:
+                elements = sum(array.size for array in tensors_held(model, np.ndarray))
+                if 0 < elements < most and not getattr(adapter_for(type(model)), "opaque", None):
+                    found.add(index)
+        return found
 
     def gaps(self, usage: Mapping[int, bool]) -> tuple[dict[int, bool], list[Gap]]:
         """Also gives `usage` with all the weights that unseen work may have used."""
