@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -337,6 +338,18 @@ def test_ops_inside_compiled_code_are_timed(how):
     model = Stage(lambda x, net: net(x), net=net)
     report = graphprof.explain(model, X, repeats=3, roofs=ROOFS)
     assert {"addmm", "tanh"} <= {op.name for op in found(report, "net").ops}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_inductors_fused_kernels_are_an_op():
+    if not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
+    fused = torch.compile(lambda x: x.sin().cos())
+    model = Stage(lambda x: fused(x))
+    model.predict()
+    with explained(model) as profiler:
+        model.predict()
+    assert op_calls(profiler.report())["root", optimes.COMPILED] == 1
 
 
 def test_a_long_call_is_read_as_it_goes(recorder, monkeypatch):

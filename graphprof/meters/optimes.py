@@ -25,11 +25,8 @@ from msgspec import Struct
 from graphprof.meters import rules
 from graphprof.meters.kernels import never_reaches_a_rule
 
-COMPILED = "compiled kernels"
-_COMPILED_EVENTS = (
-    "## Call CompiledFxGraph",
-    "TensorExpr",
-)  # What is left of these is fused code, which has no events.
+COMPILED, INDUCTOR_EVENT = "compiled kernels", "## Call CompiledFxGraph"
+_COMPILED_EVENTS = INDUCTOR_EVENT, "TensorExpr"  # What is left of these is fused code, which has no events.
 _ANCHOR = "graphprof"
 _autograd: Any = torch._C._autograd
 _profiler: Any = torch._C._profiler

@@ -10,14 +10,15 @@ from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from time import time_ns
+from types import ModuleType
 from typing import Any, Protocol
 
 import torch
 
 from graphprof.meters.blocked import BlockedClock
 from graphprof.meters.division import Call, Segment
-from graphprof.meters.optimes import Event, Recorder
-from graphprof.patching.process import Shared, patch_everywhere
+from graphprof.meters.optimes import INDUCTOR_EVENT, Event, Recorder
+from graphprof.patching.process import Shared, Undo, patch_everywhere, when_imported
 from graphprof.tracing.objects import Function
 
 
@@ -74,6 +75,21 @@ def _prepare_trace(original: Function) -> Function:
     return prepare
 
 
+def _compiled_call(original: Function) -> Function:
+    def call(*args: object, **kwargs: object) -> object:
+        """Inductor marks its code for kineto alone. Unmarked, its fused kernels would count as Python."""
+        if this_thread.window is None or torch.autograd.profiler._is_profiler_enabled:
+            return original(*args, **kwargs)
+        with torch._C._profiler._RecordFunctionFast(INDUCTOR_EVENT):
+            return original(*args, **kwargs)
+
+    return call
+
+
+def _patch_inductor(module: ModuleType) -> Undo:
+    return patch_everywhere(module.CompiledFxGraph, "__call__", _compiled_call)
+
+
 def _after_fork() -> None:
     """The child would go on recording for nobody."""
     if window := this_thread.window:
@@ -86,6 +102,7 @@ patches = Shared(
     lambda: [
         patch_everywhere(asyncio.Handle, "_run", _handle_run),
         patch_everywhere(torch.autograd.profiler.profile, "_prepare_trace", _prepare_trace),
+        when_imported("torch._inductor.output_code", _patch_inductor),
     ]
 )
 with suppress(AttributeError):  # Windows does not fork.
