@@ -32,14 +32,27 @@ def code_of(page):
 def test_the_code_on_a_page_runs(tmp_path, page, expected):
     for extra in ("pandas", "yaml", "opentelemetry.sdk"):
         pytest.importorskip(extra)
-    assert expected in run("-c", code_of(ROOT / "docs" / f"{page}.md"), folder=tmp_path)
+    path = ROOT / "docs" / f"{page}.md"
+    printed = run("-c", code_of(path), folder=tmp_path)
+    assert expected in printed
+    for line in re.findall(r"^(?:Parameters|Compute): .*", path.read_text(encoding="utf-8"), re.MULTILINE):
+        assert line in printed  # Unlike times, these are the same on every machine.
 
 
 @pytest.mark.download
 def test_the_readmes_code_runs(tmp_path):
     pytest.importorskip("sentence_transformers")
     prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
-    assert "Parameters: 122,387,969" in run("-c", prelude + code_of(ROOT / "README.md"), folder=tmp_path)
+    printed = run("-c", prelude + code_of(ROOT / "README.md"), folder=tmp_path)
+
+    def counts(text):
+        """The name, parameters and MACs of each row."""
+        rows = [[cell.strip() for cell in row.split("|")] for row in re.findall(r"^(?:> )?\| (.*) \|$", text, re.M)]
+        return {(row[0], *row[7:9]) for row in rows if len(row) == 10}
+
+    shown = counts((ROOT / "README.md").read_text(encoding="utf-8"))
+    assert len(shown) == 6 and counts(printed) == shown
+    assert (tmp_path / "cost.tex").exists() and (tmp_path / "report.html").exists()
 
 
 @pytest.mark.parametrize(
@@ -85,7 +98,7 @@ def test_the_docs_name_every_public_name_metric_entry_and_stored_field():
     pages = {
         "api": graphprof.__all__,
         "metrics": graphprof.load(ROOT / "tests" / "fixtures" / "format-1.json").totals,
-        "guide": ENTRIES,
+        "discovery": ENTRIES,
         "formats": [field for record in stored for field in record.__struct_fields__],
     }
     for page, names in pages.items():
