@@ -27,7 +27,14 @@ def code_of(page):
 
 @pytest.mark.parametrize(
     ("page", "expected"),
-    [("guide", "flowchart LR"), ("services", "Critical %"), ("counting", "24 MACs"), ("explain", "Roof %")],
+    [
+        ("guide", "If items were twice as fast"),
+        ("discovery", "  load (section)"),
+        ("running", "Compute: 151,552 MACs"),
+        ("services", "First item"),
+        ("counting", "24 MACs"),
+        ("explain", "Roof %"),
+    ],
 )
 def test_the_code_on_a_page_runs(tmp_path, page, expected):
     for extra in ("pandas", "yaml", "opentelemetry.sdk"):
