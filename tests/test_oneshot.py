@@ -379,6 +379,7 @@ class Embedder:
         (lambda self, y: {"scores": y.numpy() @ y.numpy().T}, {}, True),
         (lambda self, y: self.encoder(torch.from_numpy(np.linalg.pinv(y.numpy()).T)), {}, True),
         (lambda self, y: y.numpy()[0], {}, False),
+        (lambda self, y: np.stack([row.numpy() for row in y]), {}, False),
         (lambda self, y: y.numpy().argmax(1), {}, False),
     ],
 )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from weakref import WeakKeyDictionary
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor
 
 from graphprof.core.recording import NO_PARENT, Gap, Recording
-from graphprof.discovery.adapters import adapter_for
+from graphprof.discovery.adapters import adapter_for, integrated_packages
 from graphprof.discovery.nodes import Found
 from graphprof.meters.dispatch import Op
 from graphprof.meters.memory import PLAIN, tensors_held
@@ -31,6 +32,7 @@ OnExport = Callable[[Tensor, str], None]
 
 _ACCUMULATING = ("add_", "sub_", "mul_", "div_")  # They read what they write.
 _REMEDY = "so its compute is not all counted: make that work a torch custom op, and give it a graphprof.register_rule."
+_PASSING_ON = ("graphprof", "torch", "numpy")
 _NEGLIGIBLE = 1e-4  # Of the counted MACs.
 _listeners: list[OnExport] = []
 
@@ -48,10 +50,16 @@ def _is_computed(array: object) -> bool:
     return is_floats and not isinstance(array, Tensor)
 
 
-def _has_a_global_matrix(frame: FrameType) -> bool:
-    """Whether the program's own function among the callers names one, such as a search index."""
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("graphprof.", "torch.", "numpy.")):
+def _programs_frame() -> FrameType | None:
+    """That of the code which asks. None for a library that graphprof knows, whose adapters say where it computes."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (package := str(frame.f_globals.get("__name__")).partition(".")[0]) in _PASSING_ON:
         frame = frame.f_back
+    return None if package in integrated_packages() else frame
+
+
+def _has_a_global_matrix(frame: FrameType) -> bool:
+    """Whether its function names one, such as a search index."""
     values = map(frame.f_globals.get, frame.f_code.co_names)
     return any(isinstance(value, np.ndarray) and value.ndim > 1 and _is_computed(value) for value in values)
 
@@ -63,6 +71,7 @@ class UnseenWork:
         self._weights: WeakKeyDictionary[torch.UntypedStorage, int] | None = None  # With their ids.
         self._addressed: dict[int, int] = {}  # The node that took the address of each weight, by its id.
         self._signs: dict[int, str] = {}  # By node.
+        self._exported = Counter[int]()  # The floats that each node's present call has handed to NumPy.
         self.in_numpy: set[int] = set()  # The nodes, other than torch modules, that compute there.
 
     def forget_weights(self) -> None:
@@ -74,6 +83,8 @@ class UnseenWork:
         if op.name == "lift_fresh":
             if call.has_exported and results[0].is_floating_point():
                 self._note_numpy(call)
+                if self._nodes[call.node].is_module:
+                    self._signs.setdefault(call.node, "computes in NumPy")
         elif op.leaves_unwritten:
             self.unwritten.update(dict.fromkeys(_storages(results), call.node))
         else:
@@ -85,13 +96,15 @@ class UnseenWork:
     def on_return(self, result: object, call: MeteredCall) -> None:
         if isinstance(result, Tensor | tuple):
             self.on_read(arrays_in(result))
-        if call.has_exported and any(map(_is_computed, arrays_in(result))):
+        exported = self._exported[call.node]
+        # As many numbers as went out have most likely been joined or scaled, which takes no MACs.
+        if call.has_exported and sum(a.size for a in arrays_in(result) if _is_computed(a)) not in (0, exported):
             self._note_numpy(call)
+        self._exported.pop(call.node, None)
 
     def _note_numpy(self, call: MeteredCall) -> None:
-        if self._nodes[call.node].is_module:
-            self._signs.setdefault(call.node, "computes in NumPy")
-        elif call.last_child == NO_PARENT or self._nodes[call.last_child].is_module:  # Or the work may be that stage's.
+        is_its_own = call.last_child == NO_PARENT or self._nodes[call.last_child].is_module  # Not a stage's.
+        if is_its_own and call.node in self._exported and not self._nodes[call.node].is_module:
             self.in_numpy.add(call.node)
 
     def on_read(self, arrays: Iterable[object]) -> None:
@@ -107,8 +120,10 @@ class UnseenWork:
             weights += [parameter for node in self._nodes for _, parameter in node.parameters()]
             self._weights = WeakKeyDictionary({storage: id(p) for p in weights for storage in _storages([p])})
         call.has_exported |= method == "numpy"
-        if method == "numpy" and tensor.is_floating_point() and _has_a_global_matrix(sys._getframe()):
-            self._note_numpy(call)
+        if method == "numpy" and tensor.is_floating_point() and (frame := _programs_frame()):
+            self._exported[call.node] += tensor.numel()
+            if _has_a_global_matrix(frame):
+                self._note_numpy(call)
         for key in filter(None, map(self._weights.get, _storages([tensor]))):
             if method == "numpy":
                 self._signs.setdefault(call.node, "hands weights to NumPy")
