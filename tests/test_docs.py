@@ -34,10 +34,12 @@ def code_of(page):
         ("services", "First item"),
         ("counting", "24 MACs"),
         ("explain", "Roof %"),
+        ("roofline", "Moved"),
+        ("api", "Latency"),
     ],
 )
 def test_the_code_on_a_page_runs(tmp_path, page, expected):
-    for extra in ("pandas", "yaml", "opentelemetry.sdk"):
+    for extra in ("pandas", "yaml", "opentelemetry.sdk", "matplotlib"):
         pytest.importorskip(extra)
     path = ROOT / "docs" / f"{page}.md"
     printed = run("-c", code_of(path), folder=tmp_path)
@@ -89,10 +91,23 @@ def test_the_quantization_example_makes_a_pdf(program, tmp_path):
     assert "Overfull" not in (tmp_path / "quantization.log").read_text(errors="replace")
 
 
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), f"{file} has no heading for #{anchor}"
+
+
+def test_the_readme_links_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_the_docs_name_every_public_name_metric_entry_and_stored_field():
