@@ -71,7 +71,8 @@ def gap_kinds(report):
 def recorder(request, monkeypatch):
     """Kineto serves models on a device, and runs here on the host's."""
     if request.param == "kineto":
-        monkeypatch.setattr(explaining, "Recorder", lambda device: optimes.Recorder("cpu"))
+        start = optimes.Recorder.start
+        monkeypatch.setattr(optimes.Recorder, "start", lambda self, device: start(self, "cpu"))
 
 
 def test_each_op_is_timed_under_its_node_with_the_name_that_it_is_counted_by(recorder):
@@ -259,6 +260,35 @@ def test_an_exception_passes_and_leaves_nothing_behind(recorder):
     assert op_calls(profiler.report())["inner", "sin"] == 1
     assert not optimes.is_recording()
     assert (sys.getswitchinterval(), torch.autograd.profiler.profile._prepare_trace) == (interval, prepare)
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(optimes.Recorder, "start"), (explaining.Window, "end_segment"), (explaining.Explainer, "_read")],
+)
+def test_ctrl_c_inside_graphprof_leaves_nothing_running(monkeypatch, owner, step):
+    model, interval, original = nn.Linear(4, 4), sys.getswitchinterval(), getattr(owner, step)
+
+    def interrupted(*args, **kwargs):
+        original(*args, **kwargs)
+        if step != "_read":  # That one is interrupted at the end of the block too.
+            monkeypatch.setattr(owner, step, original)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), explained(model):
+        monkeypatch.setattr(owner, step, interrupted)
+        model(X)
+    assert not optimes.is_recording() and sys.getswitchinterval() == interval
+
+
+def test_garbage_from_before_is_not_collected_in_an_explained_run():
+    interval, seen = sys.getswitchinterval(), []
+
+    def work(x):
+        seen.append((sys.getswitchinterval() < interval, gc.get_stats()[2]["collections"]))
+
+    graphprof.explain(Stage(work), X, repeats=2, roofs=ROOFS)
+    assert min(count for is_explained, count in seen if is_explained) > seen[0][1]
 
 
 def test_blocks_nest_repeat_and_reset():

@@ -141,7 +141,7 @@ def found(report, *fields):
         ("compute", "compute", "is bound by compute, mostly mm, at 50% of this machine's float32 peak. A smaller"),
         ("memory", "memory", "mostly add: 40.0 MB moved in a run, at 50% of this machine's bandwidth. Fusing"),
         ("weights", "memory", "at 50% of this machine's bandwidth. Smaller weights or a larger batch"),
-        ("overhead", "overhead", "small ops: 40,000 in a run, at 2.00 us each."),
+        ("overhead", "overhead", "small ops, mostly neg: 40,000 in a run, at 2.00 us each with"),
         ("python", "python", "with the most in deepcopy (copy.py:128)."),
         ("waiting", "waiting", "is waiting, off the processor, with the most in recv (socket.py:7)."),
         ("sorting", "compute", "is in large ops that no roof explains, mostly sort."),
@@ -229,13 +229,66 @@ def test_many_like_stages_count_together():
 
 
 def test_the_python_round_tiny_ops_is_overhead():
-    assert found(made_up(Call("net", overhead=40, python=60))) == [("net", "overhead", 100)]
+    report = made_up(Call("net", overhead=40, python=60))
+    assert found(report) == [("net", "overhead", 100)] and "20,000 in a run, at 5.00 us" in report.findings[0].text
 
 
-def test_decoding_and_the_prefill():
-    steps = Generations(counted=1, local=1, followed=1, decode_ns=80 * MS, decode_steps=2, decode_moved_bytes=620 * MS)
-    (finding,) = made_up(Call("lm", weights=95, compute=5, generations=steps)).findings
-    assert "bandwidth: decoding is 80% of its time, and moves 310 MB at each step. Smaller weights" in finding.text
+STEPS = Generations(counted=1, local=1, decode_ns=60 * MS, decode_steps=2, decode_moved_bytes=30 * MS, decode_macs=8)
+
+
+def generator(**figures):
+    return Call("lm", [Call("lm.encoder", memory=12), Call("lm.decoder", calls=3, **figures)], generations=STEPS)
+
+
+@pytest.mark.parametrize(
+    ("figures", "words", "rest"),
+    [
+        (
+            {"weights": 45, "overhead": 15, "compute": 28},
+            "memory: each step reads the weights again, and moves 15.0 MB in 30.0 ms, at 50% of this machine's",
+            [("lm.decoder", "compute", 28), ("lm.encoder", "memory", 12)],
+        ),
+        ({"weights": 22, "overhead": 66}, "the overhead", [("lm.decoder", "overhead", 21), ("lm", "memory", 19)]),
+        ({"compute": 88}, "compute: each step has 4", [("lm.decoder", "compute", 28), ("lm.encoder", "memory", 12)]),
+    ],
+)
+def test_decoding_is_one_finding_with_all_of_its_time(figures, words, rest):
+    report = made_up(generator(**figures))
+    assert report.findings[0].text.startswith(f"lm: 60% of the latency is decoding, bound by {words}")
+    assert report.findings[0].cause in words and found(report)[1:] == rest
+
+
+def test_slow_python_between_steps_is_told_by_its_function():
+    first = made_up(generator(weights=28, python=60)).findings[0]
+    assert first.cause == "python" and "deepcopy" in first.text
+
+
+def test_the_python_round_unseen_kernels_is_not_blamed():
+    report = made_up(Call("net", python=90, sorting=5), gaps=(Gap("mkldnn", "net", "Unseen.", ("compute",)),))
+    assert found(report, "cause") == [("compute",)] and "computing outside torch's ops" in report.findings[0].text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("socket.py", "torch/nn/modules/linear.py", "as for the GIL"),
+        ("sort", "max_pool2d", "channels_last"),
+        ("sort", "compiled kernels", "uncompiled"),
+        ("addmm", "convolution", "Fusing"),
+    ],
+)
+def test_the_remedy_suits_the_op_or_the_function(old, new, words, tmp_path):
+    report, file = made_up(Call("net", waiting=30, sorting=30, weights=30)), tmp_path / "report.json"
+    report.save(file)
+    file.write_text(file.read_text().replace(f'"{old}"', f'"{new}"'))
+    assert words not in str(report) and words in str(graphprof.load(file))
+
+
+def test_a_layer_that_is_named_by_a_number_gets_its_type():
+    assert made_up(Call("net", [Call("1", compute=9)])).findings[0].text.startswith("1 (Layer): 100% of")
+
+
+def test_the_prefill():
     prompt = Generations(counted=1, local=1, followed=1, prefill_ns=90 * MS)
     assert "the prefill is 90% of its time" in made_up(Call("lm", compute=100, generations=prompt)).findings[0].text
 

@@ -18,6 +18,7 @@ from graphprof.core.recording import OpCount, OpTime, Path, Roof
 
 Cause = Literal["compute", "memory", "overhead", "python", "waiting"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
+COMPILED = "compiled kernels"  # The one op that stands for all that a compiler has fused.
 CALL_NS = 5_000  # About what it costs to dispatch an op and allocate its result, or to launch a kernel.
 _LAYER_NS = 10_000  # About what the Python in a call of a torch module costs, on either side of it.
 _FAR = 10  # An op that takes this many times what it needs is held back by something else.
@@ -61,13 +62,18 @@ class OpSplit(NamedTuple):
     """One op on one path, over all the explained calls. The dtype and roof are those of its largest calls."""
 
     name: str
-    calls: int
+    calls: float
     split: Split
     macs: float = 0
     other_flops: float = 0
     moved_bytes: float | None = None
     dtype: str = ""
     roof: Roof | None = None
+
+    def part(self, share: float) -> OpSplit:
+        split, moved = self.split.scaled_to(share * self.split.ns), self.moved_bytes and share * self.moved_bytes
+        work = share * self.macs, share * self.other_flops, moved
+        return OpSplit(self.name, share * self.calls, split, *work, self.dtype, self.roof)
 
 
 def dtype_of(op: OpCount) -> str:
@@ -99,14 +105,15 @@ def _agreed(roofs: Sequence[Roof]) -> Roof | None:
     return None
 
 
-def split_path(path: Path, roofs: Roofs, layer_calls: int = 0) -> Split:
+def split_path(path: Path, roofs: Roofs, layer_calls: int = 0, has_unseen_kernels: bool = False) -> Split:
     """How the net time of all the path's explained calls divides. `layer_calls` are its own and those that it made.
 
     The few lines of Python round each op and each torch module are part of the overhead of calling it.
     """
     split = _as_measured(path, roofs)
     calling = min(split.python, CALL_NS * sum(op.calls for op in path.explanation.ops) + _LAYER_NS * layer_calls)
-    return replace(split, python=split.python - calling, overhead=split.overhead + calling)
+    split = replace(split, python=split.python - calling, overhead=split.overhead + calling)
+    return replace(split, python=0, unexplained=split.unexplained + split.python) if has_unseen_kernels else split
 
 
 def _as_measured(path: Path, roofs: Roofs) -> Split:

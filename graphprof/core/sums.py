@@ -101,6 +101,7 @@ class Sums:
         self.root_ns = sum(map(self.total_ns.__getitem__, self.root_paths))
 
         self.roofs = Roofs(recording.roofs)
+        self._with_unseen_kernels = {gap.node for gap in recording.gaps if gap.kind in ("mkldnn", "unseen_kernel")}
         self.run_unit, self.scale = self._scales()
         self.own = [self._own_cost(index) for index in range(len(parents))]
         self.macs_below = self.call_tree.sum_below(cost.macs for cost in self.own)
@@ -123,7 +124,9 @@ class Sums:
         """The net time of the path's explained calls, by cause."""
         nodes = self.recording.nodes
         layers = (at for at in (path, *self.children[path]) if nodes[self.node_of[at]].mode)
-        return split_path(self.recording.paths[path], self.roofs, sum(self.explanations[at].calls for at in layers))
+        layer_calls = sum(self.explanations[at].calls for at in layers)
+        has_unseen_kernels = nodes[self.node_of[path]].name in self._with_unseen_kernels
+        return split_path(self.recording.paths[path], self.roofs, layer_calls, has_unseen_kernels)
 
     def counted(self, paths: Sequence[int]) -> Sequence[int]:
         """Those that per-run figures are made of: the paths in runs or, if there are none, all."""

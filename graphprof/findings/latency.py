@@ -11,6 +11,7 @@ from graphprof.core.roofline import CAUSES, Cause, OpSplit, split_ops
 
 Kind = Literal["bottleneck", "loop", "padding", "autograd", "training"]
 LEAST_PCT = 10  # A smaller share is not worth a finding.
+MUCH, MOST, NEARLY_ALL = 0.33, 0.5, 0.8
 NO_ROOF, UNKNOWN = "unexplained", "unknown"  # Beside the causes: ops that no roof explains, and calls never explained.
 
 
@@ -25,6 +26,11 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return self.text
+
+
+def of_roof(pct: float, is_given: bool, what: str) -> str:
+    whose = "the given" if is_given else "this machine's"
+    return f", at {pct:.0f}% of {whose} {what}" if pct < 100 else f", at or above {whose} {what}"
 
 
 class Latency:
@@ -47,19 +53,22 @@ class Latency:
         parts = (part for path in paths for part in self._left[path].items())
         return sum(pct for cause, pct in parts if causes is None or cause in causes)
 
-    def take(self, paths: Collection[int], causes: Collection[str] | None = None) -> float:
-        share = self.left(paths, causes)
-        for path in paths:
-            self._left[path] = {cause: pct for cause, pct in self._left[path].items() if causes and cause not in causes}
-        return min(share, 100.0)
+    def take(self, paths: Collection[int], causes: Collection[str] | None = None, most: float = 100.0) -> float:
+        """Where more than `most` is left, each part gives in proportion."""
+        left = self.left(paths, causes)
+        kept = 1 - max(most, 0) / left if left > max(most, 0) else 0
+        for parts in (self._left[path] for path in paths):
+            parts.update({cause: pct * kept for cause, pct in parts.items() if causes is None or cause in causes})
+        return left * (1 - kept)
 
     def ops(self, paths: Iterable[int], cause: str) -> Iterator[tuple[OpSplit, float]]:
-        """Those with time that is left under a cause, each with that share."""
+        """Those with time that is left under a cause, each with that share, and cut down to the part that is left."""
         for path in paths:
-            if self._left[path].get(cause):
+            if left := self._left[path].get(cause):
+                pct_per_ns = left / self._explained_ns[path][cause]
                 for op in split_ops(self.paths[path], self.roofs):
                     if ns := getattr(op.split, cause):
-                        yield op, ns * self._pct_per_ns[path]
+                        yield op.part(pct_per_ns / self._pct_per_ns[path]), ns * pct_per_ns
 
     def below(self, paths: Iterable[int]) -> list[int]:
         """With all that they called."""

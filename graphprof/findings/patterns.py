@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from graphprof.core.recording import NO_PARENT
 from graphprof.core.roofline import Cause
 from graphprof.core.words import counted, some
-from graphprof.findings.latency import LEAST_PCT, NO_ROOF, UNKNOWN, Finding, Kind, Latency
+from graphprof.findings.latency import LEAST_PCT, MOST, NEARLY_ALL, NO_ROOF, UNKNOWN, Finding, Kind, Latency
 
 _LEAST_CALLS = 4
-_MOST, _NEARLY_ALL = 0.5, 0.8
 _LENGTH = re.compile(r"\[(\d{1,18})")
 _VECTOR = re.compile(r"b?float\d+\[\d+\]")  # One of integers is more likely a batch of ids.
 
@@ -51,7 +50,7 @@ def loops(latency: Latency) -> Iterator[Finding]:
     found = [at for at in repeated if parents[at] not in chains and at not in analysis.apart and _is_loop(latency, at)]
     for paths in _by_node(latency, found):
         count = sum(calls[path] for path in paths) / sum(calls[parents[path]] for path in paths)
-        waits = latency.left(below := latency.below(paths), ["waiting"]) > _MOST * latency.left(below)
+        waits = latency.left(below := latency.below(paths), ["waiting"]) > MOST * latency.left(below)
         remedy = "One call for all, or concurrent calls," if waits else "One call on a batch"
         text = f"goes to {count:,.0f} calls in a loop in {latency.name(parents[paths[0]])}, with one item each. "
         text += f"{remedy} usually helps, where no call needs the one before."
@@ -72,7 +71,7 @@ def _is_loop(latency: Latency, path: int) -> bool:
     lengths = {int(size) * analysis.metered_calls[parent] for size in _LENGTH.findall(" ".join(at_hand))}
     if not metering.patterns.independent_loops and metering.calls not in lengths:
         return False
-    if analysis.timings[path].waited_ns < _NEARLY_ALL * analysis.total_ns[path]:  # The calls overlap already.
+    if analysis.timings[path].waited_ns < NEARLY_ALL * analysis.total_ns[path]:  # The calls overlap already.
         return False
     # A batch shares the cost of a call, a round trip and the reading of weights. It saves no arithmetic.
     below = latency.below([path])
@@ -80,8 +79,8 @@ def _is_loop(latency: Latency, path: int) -> bool:
     if node in analysis.opaque_nodes or analysis.weights.params_below[node]:
         saved += latency.left(below, ["overhead", "python", UNKNOWN])
         saved += sum(share for op, share in latency.ops(below, "memory") if op.macs)
-        return saved >= _MOST * latency.left(below)
-    return saved > _MOST * latency.left(below)
+        return saved >= MOST * latency.left(below)
+    return saved > MOST * latency.left(below)
 
 
 def padding(latency: Latency) -> Iterator[Finding]:
@@ -90,7 +89,7 @@ def padding(latency: Latency) -> Iterator[Finding]:
         part = sum(padded.get(path, 0) for path in paths) / sum(positions[path] for path in paths)
         ops = (op for path in latency.below(paths) for op in latency.paths[path].metering.ops)
         # With nested tensors, or an attention kernel for unequal lengths, the padding is skipped.
-        if part > _MOST and not any("*" in op.output_shape or "varlen" in op.name for op in ops):
+        if part > MOST and not any("*" in op.output_shape or "varlen" in op.name for op in ops):
             text = f"goes to batches that are {part:.0%} padding. "
             text += "Padding to the longest item, and batching items of like length, usually helps."
             causes = ["compute", "memory", "overhead", NO_ROOF, UNKNOWN]

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphprof.findings.latency import LEAST_PCT, Latency
+from graphprof.findings.latency import LEAST_PCT, MOST, NEARLY_ALL, Latency
 from graphprof.views import budget, entries, folding
 from graphprof.views.entries import Entry
-
-_MOST, _NEARLY_ALL = 0.5, 0.8
 
 
 class Place(NamedTuple):
@@ -43,10 +41,10 @@ class Places:
             if (stage.is_stage or stage not in self._parents) and shares[stage] >= LEAST_PCT:
                 chain = [stage]
                 for entry in chain:
-                    chain += [layer for layer in _layers(entry) if shares[layer] >= _NEARLY_ALL * shares[stage]]
+                    chain += [layer for layer in _layers(entry) if shares[layer] >= NEARLY_ALL * shares[stage]]
                 # What is mostly the deepest gives the better known name, but the root's is no news.
                 deepest, named = chain[-1], chain[stage not in self._parents and len(chain) > 1 :]
-                chosen = next(entry for entry in named if self._totals[deepest] >= _MOST * self._totals[entry])
+                chosen = next(entry for entry in named if self._totals[deepest] >= MOST * self._totals[entry])
                 if shares[chosen] < LEAST_PCT:
                     chosen = stage
                 node, repeats = self._node(chosen), len(deepest.nodes)

@@ -20,7 +20,7 @@ from time import time_ns
 from graphprof.core.recording import Gap
 from graphprof.meters.dispatch import is_watched
 from graphprof.meters.division import Call, Costs, PathSum, Segment, add_segments
-from graphprof.meters.optimes import Executed, Recorder, executed_ops, is_recording
+from graphprof.meters.optimes import Executed, executed_ops, is_recording
 from graphprof.meters.sampler import Sampler
 from graphprof.meters.windows import Window, patches, this_thread
 from graphprof.patching.process import Undo
@@ -87,12 +87,18 @@ class Explainer:
                 self._end_block()
 
     def _end_block(self) -> None:
+        window = this_thread.window
+        if window and window.owner is self and not any(map(Call.is_running, window.calls)):
+            window.end_segment(time_ns())
+            self._stop(window)  # As after Ctrl-C, or where a task has outlived the block.
         with self._lock:
             self._open_blocks -= 1
-            self._read()
-            if not self._open_blocks and (sampler := self._sampler):
-                self._sampler = None
-                sampler.stop()
+            try:
+                self._read()
+            finally:
+                if not self._open_blocks and (sampler := self._sampler):
+                    self._sampler = None
+                    sampler.stop()
 
     def on_start(self, now: int, span: Span, call: Call) -> None:
         with self._lock:
@@ -190,9 +196,11 @@ class Explainer:
         if is_recording() or is_watched():
             self._lose(calls, _BUSY)
             return None
+        window = this_thread.window = Window(self, calls)  # First, so that Ctrl-C cannot leave a recorder unowned.
         try:
-            window = this_thread.window = Window(self, Recorder(self.device), calls)
+            window.start(self.device)
         except Exception as error:
+            this_thread.window = None
             self._lose(calls, f"torch's profiler did not start ({type(error).__name__}: {error})")
             return None
         if self.device and not window.recorder.sees_device:
@@ -202,12 +210,12 @@ class Explainer:
         return window
 
     def _stop(self, window: Window) -> None:
-        this_thread.window = None
         try:
             window.events = window.recorder.stop()
         except Exception as error:
             cause = f"torch's profiler failed ({type(error).__name__}: {error})"
             self._lose([segment.call for segment in window.segments], cause)
+        this_thread.window = None
         with self._lock:
             self._recording.discard(window)
             self._unread.append(window)

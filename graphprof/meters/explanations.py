@@ -83,7 +83,8 @@ def _op_ns() -> tuple[float, float, float]:
         return (time.thread_time_ns() - start) / _OPS
 
     tensor = torch.zeros(1, device="cpu")
-    plain_ns, recorder = min(each_ns(), each_ns()), Recorder("")
+    plain_ns, recorder = min(each_ns(), each_ns()), Recorder()
+    recorder.start("")
     try:
         recorded_ns = each_ns()
     finally:

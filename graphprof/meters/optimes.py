@@ -22,10 +22,11 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from graphprof.core.roofline import COMPILED
 from graphprof.meters import rules
 from graphprof.meters.kernels import never_reaches_a_rule
 
-COMPILED, INDUCTOR_EVENT = "compiled kernels", "## Call CompiledFxGraph"
+INDUCTOR_EVENT = "## Call CompiledFxGraph"
 _COMPILED_EVENTS = INDUCTOR_EVENT, "TensorExpr"  # What is left of these is fused code, which has no events.
 _ANCHOR = "graphprof"
 _autograd: Any = torch._C._autograd
@@ -55,12 +56,19 @@ class Executed(Struct, gc=False):
 
 
 class Recorder:
-    """Records this thread's ops from now until `stop`, which must be called on the same thread."""
+    """Records this thread's ops from `start` until `stop`, which must be called on the same thread."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self) -> None:
+        self._profile: Any = None
+        self._anchor_ns = 0
+
+    @property
+    def sees_device(self) -> bool:
+        return self._profile is not None
+
+    def start(self, device: str) -> None:
         """device: the kind that the model is on, such as "cuda", or "" for the host alone."""
         wants_kineto = device or not hasattr(_autograd, "_enable_profiler_legacy")
-        self._profile: Any = None
         if wants_kineto and not torch.autograd.profiler._is_profiler_enabled and _kineto.acquire(blocking=False):
             try:
                 on_device: dict[str, Any] = {"use_device": device} if device not in ("", "cpu") else {}
@@ -74,7 +82,6 @@ class Recorder:
             for _ in range(2):  # Its events have no absolute times. The first anchor warms up for the second.
                 with _profiler._RecordFunctionFast(_ANCHOR):
                     self._anchor_ns = time.time_ns()
-        self.sees_device = self._profile is not None
 
     def stop(self) -> Callable[[], list[Event]]:
         """Gives a function that reads the events, which takes longer and can be left for later."""

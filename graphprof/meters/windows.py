@@ -33,13 +33,18 @@ class Owner(Protocol):
 class Window:
     """One thread, from when it begins to record until it stops."""
 
-    def __init__(self, owner: Owner, recorder: Recorder, calls: Iterable[Call]) -> None:
-        self.owner, self.recorder = owner, recorder
-        self.thread, self.began, self.clock = threading.get_native_id(), time_ns(), BlockedClock()
+    def __init__(self, owner: Owner, calls: Iterable[Call]) -> None:
+        self.owner, self.recorder = owner, Recorder()
+        self.thread, self.began, self.clock = threading.get_native_id(), 0, BlockedClock()
         self.calls = {call for call in calls if call.is_running()}  # Those that it has worked for.
         self.segments: list[Segment] = []
         self.segment: Segment | None = None
         self.events: Callable[[], list[Event]] = list
+
+    def start(self, device: str) -> None:
+        self.recorder.start(device)
+        self.began = time_ns()
+        self.clock.lap()
 
     def end_segment(self, now: int) -> None:
         lap = self.clock.lap()
@@ -68,7 +73,7 @@ def _handle_run(original: Function) -> Function:
 
 def _prepare_trace(original: Function) -> Function:
     def prepare(profile: object) -> None:
-        if window := this_thread.window:
+        if (window := this_thread.window) and window.began:  # Otherwise it is our own that starts.
             window.owner.give_way(window)
         return original(profile)
 

@@ -8,6 +8,7 @@ the same nodes. If they do not, every figure comes from one full pass, whose foo
 
 from __future__ import annotations
 
+import gc
 import math
 import time
 from bisect import insort
@@ -78,6 +79,8 @@ def _explain(attachment: Attachment, workload: Workload, schedule: Schedule, pro
         attachment.gaps.add(Gap("not_explained", "", text))
     attachment.patch()
     with attachment.explaining(schedule.roofs):
+        if gc.isenabled():  # A full collection that is due would pass for the Python of whichever call it fell in.
+            gc.collect()
         end_ns, done = time.perf_counter_ns() + min(_EXPLAINED_NS, schedule.budget_ns / 5), 0
         for _ in range(1 if workload.only_once else schedule.repeats or _MOST_RUNS):
             for item in workload.items:
