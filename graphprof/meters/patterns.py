@@ -7,11 +7,14 @@ so is all that is computed from it. If the fourth call reads none of that, it di
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
+from torch.nn import Parameter
 
+from graphprof.core.recording import Metering, Path
 from graphprof.meters.backward import in_backward
 from graphprof.meters.dispatch import Op, unwatched
 from graphprof.meters.tally import MeteredCall, Tally
@@ -33,8 +36,41 @@ class _Trial:
         self.has_python_data = False  # That may have come from the first result, unseen.
 
 
-class PatternMeter:
+class Training:
+    """Tells of a backward pass that ran outside `metering()`, by the gradients or the weights that it changed."""
+
     def __init__(self) -> None:
+        self._weights: dict[int, tuple[ref[Tensor], tuple[int, ...]]] = {}
+
+    def reset(self) -> None:
+        self._weights.clear()
+
+    def watch(self, operands: Iterable[Tensor]) -> None:
+        for operand in operands:
+            weight = operand if operand._base is None else operand._base
+            if isinstance(weight, Parameter) and id(weight) not in self._weights and not weight.is_inference():
+                self._weights[id(weight)] = ref(weight), _versions(weight)
+
+    def completed(self, paths: tuple[Path, ...]) -> tuple[Path, ...]:
+        """If there was one, each op that autograd recorded has had its backward op."""
+        watched = [(weight(), versions) for weight, versions in list(self._weights.values())]
+        if all(weight is None or _versions(weight) == versions for weight, versions in watched):
+            return paths
+        return tuple(replace(path, metering=_with_backward(path.metering)) for path in paths)
+
+
+def _with_backward(metering: Metering) -> Metering:
+    counts = metering.patterns
+    return replace(metering, patterns=replace(counts, backward_ops=counts.backward_ops or counts.autograd_ops))
+
+
+def _versions(weight: Tensor) -> tuple[int, ...]:
+    return (weight._version,) if weight.grad is None else (weight._version, id(weight.grad), weight.grad._version)
+
+
+class PatternMeter:
+    def __init__(self, training: Training) -> None:
+        self._training = training
         self._loops: dict[MeteredCall, dict[Tally, int]] = {}  # How often each open call has called each path.
         self._trials: dict[Tally, _Trial] = {}
 
@@ -63,8 +99,9 @@ class PatternMeter:
         counts = call.tally.patterns
         if in_backward():
             counts["backward_ops"] += 1
-        elif torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+        elif torch.is_grad_enabled() and (followed := [a for a in args if isinstance(a, Tensor) and a.requires_grad]):
             counts["autograd_ops"] += 1
+            self._training.watch(followed)
         # Instance norm is a batch norm too, but keeps no running mean.
         if op.name in _DROPOUT or (op.name in _BATCH_NORM and args[3] is not None and args[5]):
             counts["training_ops"] += 1
