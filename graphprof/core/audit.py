@@ -5,12 +5,13 @@ Each check gives a gap for every node concerned. They share one sentence, which 
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from graphprof.core.durations import pool
 from graphprof.core.graph import reachable
-from graphprof.core.recording import NO_PARENT, Figures, Gap, Node, Weight
+from graphprof.core.recording import NO_PARENT, Figures, Gap, Node, Sample, Weight
 from graphprof.core.sums import Sums
 from graphprof.core.words import some
 
@@ -24,6 +25,7 @@ _KNOWN_PACKAGES = (
     *("langchain_core", "langgraph", "haystack", "llama_index"),
 )
 _USERS_FUNCTIONS = ("RunnableLambda", "RunnableGenerator", "RunnableCallable")  # Any code can be in these.
+_PLAIN_MODULES = sys.stdlib_module_names - {"asyncio", "concurrent", "contextlib", "functools", "threading"}
 
 
 class Audit:
@@ -155,8 +157,26 @@ def _is_slow_without_ops(sums: Sums, node: int) -> bool:
     has_no_ops = any(m.calls for m in meterings) and not any(m.ops for m in meterings)
     if not has_no_ops or _waits_for_workers(sums, node):
         return False
-    own = sums.own_cost(sums.paths_of[node], 0)  # Ops that only move data, as a sort does, may explain the time.
-    return 2 * own.op_ns <= own.ns and _is_slow(sums, node)
+    paths = sums.paths_of[node]
+    own = sums.own_cost(paths, 0)  # Ops that only move data, as a sort does, may explain the time.
+    samples = [sample for path in paths for sample in sums.explanations[path].samples]
+    known_ns = own.op_ns + own.python_ns * _plain_share(samples, "python_ns", _is_standard)
+    known_ns += own.wait_ns * _plain_share(samples, "wait_ns", _is_plain_wait)
+    return 2 * known_ns <= own.ns and _is_slow(sums, node)
+
+
+def _plain_share(samples: Sequence[Sample], field: str, is_plain: Callable[[Sample], bool]) -> float:
+    return sum(getattr(s, field) for s in samples if is_plain(s)) / (sum(getattr(s, field) for s in samples) or 1)
+
+
+def _is_standard(sample: Sample) -> bool:
+    """Any other function may be calling a model that is written in C."""
+    return sample.file.partition("/")[0].removesuffix(".py") in _PLAIN_MODULES
+
+
+def _is_plain_wait(sample: Sample) -> bool:
+    """A sleep, or a wait in the stage's own file. One in a library, as for HTTP, may be for a model elsewhere."""
+    return sample.function == "sleep" or not sample.caller or f"({sample.file.rpartition('/')[2]}:" in sample.caller
 
 
 def _waits_for_workers(sums: Sums, node: int) -> bool:
