@@ -56,6 +56,13 @@ def test_a_function_is_one_row_with_its_hottest_line_and_caller(report):
     ]
 
 
+def test_many_like_stages_share_their_rows(clock):
+    trees = {f"tree{at}": Model(clock, 0.01) for at in range(30)}
+    one_sample = Explanation(1, 0, MS, samples=(Sample("walk", "tree.py", 3, MS, 0, 1),))
+    forest = explained(record(Model(clock, 0, **trees), clock), **dict.fromkeys(trees, one_sample))
+    assert rows(forest, "node", "samples") == [("walk", "tree0..29", 30)]
+
+
 def test_unfolded_each_line_is_a_row(report):
     assert rows(report, "line", "run_s", fold=False)[1:3] == [("deepcopy", 146, 0.2), ("deepcopy", 172, 0.1)]
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from graphprof.core.analysis import Analysis, Value
 from graphprof.core.hotspots import HotSpot, hot_spots
 from graphprof.core.metrics import METRICS, percent
 from graphprof.core.recording import NO_PARENT
 from graphprof.core.words import counted
+from graphprof.views import budget, entries, folding
 from graphprof.views.grid import METRIC_HEADINGS, Heading
 from graphprof.views.listing import NODE, Item, Listing, add_up, headings_of, need
 
@@ -23,13 +26,18 @@ _HEADINGS = headings_of(
 )
 
 
+class Owner(NamedTuple):
+    name: str
+    nodes: tuple[int, ...]
+
+
 def python(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listing:
     """A row is a function under one stage. With `fold=False` it is one line, with one caller, under one node."""
     need(analysis.explained, "python", "use graphprof.explain(), or call the model inside profiler.explaining()")
     need(analysis.timed, "python", "it divides the time of timed runs, so also call the model outside explaining()")
     spots = [
-        (_item(analysis, node, spot), spot)
-        for node, paths in _paths_by_owner(analysis, layers=fold is False).items()
+        (_item(analysis, owner, spot), spot)
+        for owner, paths in _paths_by_owner(analysis, layers=fold is False).items()
         for waiting in (False, True)
         for spot in hot_spots(analysis, paths, waiting, by_line=fold is False)
     ]
@@ -44,21 +52,24 @@ def python(analysis: Analysis, fold: bool | None, max_rows: int | None) -> Listi
     return listing._replace(totals=[add_up("Total", items, listing)])
 
 
-def _paths_by_owner(analysis: Analysis, layers: bool) -> dict[int, list[int]]:
-    """The paths in runs, by their node or by the stage that it is in."""
+def _paths_by_owner(analysis: Analysis, layers: bool) -> dict[Owner, list[int]]:
+    """The paths in runs, by their node or by the stage that it is in. Many like stages, as in a forest, are one."""
+    folded = [] if layers else entries.walk(folding.node_tree(analysis, budget.MAX_ROWS))
+    repeats = (Owner(entry.name, tuple(entry.nodes)) for entry in folded if entry.is_stage and len(entry.nodes) > 1)
+    together = {node: owner for owner in repeats for node in owner.nodes}
     owners: list[int] = []
-    paths: dict[int, list[int]] = {}
+    paths: dict[Owner, list[int]] = {}
     for path, (node, parent) in enumerate(zip(analysis.node_of, analysis.parent_of, strict=True)):
-        owners.append(node if layers or parent == NO_PARENT or node in analysis.stages else owners[parent])
+        owners.append(at := node if layers or parent == NO_PARENT or node in analysis.stages else owners[parent])
         if path not in analysis.apart:
-            paths.setdefault(owners[path], []).append(path)
+            paths.setdefault(together.get(at) or Owner(analysis.recording.nodes[at].name, (at,)), []).append(path)
     return paths
 
 
-def _item(analysis: Analysis, node: int, spot: HotSpot) -> Item:
+def _item(analysis: Analysis, owner: Owner, spot: HotSpot) -> Item:
     ns, runs = spot.python_ns + spot.wait_ns, analysis.recording.runs
     row: dict[str, Value] = {
-        "node": analysis.recording.nodes[node].name,
+        "node": owner.name,
         "location": spot.location,
         "file": spot.file,
         "line": spot.line or None,
@@ -71,6 +82,6 @@ def _item(analysis: Analysis, node: int, spot: HotSpot) -> Item:
         "net_pct": percent(ns, analysis.root_ns),
         "critical_pct": percent(spot.critical_ns, analysis.root_ns),
     }
-    times = {id: analysis.marks.of_own("time", [node]) for id in ("run_s", "python_s", "wait_s")}
+    times = {id: analysis.marks.of_own("time", owner.nodes) for id in ("run_s", "python_s", "wait_s")}
     shares = {id: METRICS[id].percent_mark(times["run_s"], analysis.whole) for id in ("net_pct", "critical_pct")}
     return Item(spot.function, row, ns, times | shares)
