@@ -401,3 +401,75 @@ def test_the_code_on_the_page_runs(tmp_path):
     done = subprocess.run([sys.executable, "-c", quick], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert re.search(r"GPT2LMHeadModel +61 +16 .* 2\.66 G +1\.23 G +2\.80 MB", done.stdout)
     assert re.search(r"Greedy +61 +2 +4\.98 G", done.stdout)
+
+
+def blip(clock):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
+    text = {**sizes, "vocab_size": VOCABULARY, "bos_token_id": 1, "sep_token_id": 2}
+    config = transformers.BlipConfig(text_config=text, vision_config={**sizes, "image_size": 8, "patch_size": 4})
+    model = transformers.BlipForConditionalGeneration(config)
+    model.vision_model.register_forward_pre_hook(lambda *_: clock.spend(20))
+    return slowed(model, clock, model.text_decoder.bert.embeddings.word_embeddings)
+
+
+@pytest.mark.parametrize("layers", [None, 0])
+def test_a_generate_that_encodes_an_image_and_then_calls_a_parts_generate(clock, layers):
+    model, image = blip(clock), torch.ones(1, 3, 8, 8)
+    before = dict(vars(type(model)))
+    report = generated(model, clock, image, min_new_tokens=4, layers=layers)
+    assert figures(report, "new_tokens", *TIMES, "kv_bytes") == (4, 21, 21, 3, 1, kv_bytes(4 + 5))
+    first = generated(model, clock, image, max_new_tokens=1).totals.macs
+    assert figures(report, "prefill_macs", "decode_macs") == (first, report.totals.macs - first)
+    assert dict(vars(type(model))) == before
+
+
+def test_a_state_that_the_model_makes_itself(clock):
+    config = transformers.RwkvConfig(hidden_size=WIDTH, num_hidden_layers=LAYERS, vocab_size=VOCABULARY)
+    report = generated(transformers.RwkvForCausalLM(config).eval(), clock, PROMPT)
+    assert report.totals.kv_bytes == 5 * WIDTH * LAYERS * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("_assisted_decoding", (None, None)),
+        ("_get_candidate_generator", (6, None)),
+        ("_update_model_kwargs_for_generation", (6, 100)),
+    ],
+)
+def test_a_version_without_a_method_gives_no_wrong_figure(clock, monkeypatch, name, expected):
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, name, getattr(transformers.GenerationMixin, name), raising=False)
+    monkeypatch.delattr(transformers.GenerationMixin, name)
+    report = generated(gpt2(clock), clock, PROMPT, assistant_model=drafter(gpt2(), 2), max_new_tokens=6)
+    assert figures(report, "new_tokens", "accepted_pct") == expected
+
+
+def test_a_version_that_asks_the_criteria_about_the_draft(clock):
+    model, assistant = gpt2(clock), drafter(gpt2(), 2)
+    make, criteria = model._get_stopping_criteria, []
+    model._get_stopping_criteria = lambda **options: criteria.append(make(**options)) or criteria[-1]
+    ask = lambda *_: (criteria[-1](PROMPT.repeat(1, 9), None), None)[1]  # noqa: E731
+    model.transformer.register_forward_pre_hook(ask)
+    report = generated(model, clock, PROMPT, assistant_model=assistant, max_new_tokens=9)
+    assert figures(report, *TOKENS, "accepted_pct", *TIMES) == (5, 9, 100, 7, 7, 6, 1)
+
+
+def test_a_version_with_another_kind_of_drafter(clock, monkeypatch):
+    drafters = transformers.generation.candidate_generator.AssistedCandidateGenerator
+    monkeypatch.setattr(drafters, "update_candidate_strategy", staticmethod(lambda *args: None))
+    report = generated(gpt2(clock), clock, PROMPT, assistant_model=drafter(gpt2(), 2))
+    assert figures(report, *TOKENS, "accepted_pct") == (5, 4, None)
+
+
+def test_tokens_that_cannot_be_counted_are_unknown(clock):
+    model, criteria = t5(clock), transformers.StoppingCriteriaList()
+    make = model._prepare_generation_config
+
+    def config_that_loses_a_field(*args, **kwargs):
+        config, rest = make(*args, **kwargs)
+        criteria[:] = [lambda ids, _: vars(config).pop("_eos_token_tensor", None) or ids[:, 0] < 0]
+        return config, rest
+
+    model._prepare_generation_config = config_that_loses_a_field
+    report = generated(model, clock, PROMPT, stopping_criteria=criteria)
+    assert figures(report, *TOKENS, *TIMES) == (None, None, 6, 6, 3, None)

@@ -1,6 +1,7 @@
 """transformers: pipelines, tokenizers, processors, the entries of models, and the tokens of `generate`.
 
-Every decoding loop asks its stopping criteria once in each step, so that is where a step ends.
+Every decoding loop asks its stopping criteria once in each step, so that is where a step ends. In assisted
+decoding some versions also ask them about the draft, so there a step ends when the drafter is told how it did.
 """
 
 from __future__ import annotations
@@ -9,8 +10,9 @@ import functools
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
 from graphprof import generating, register_adapter
@@ -19,7 +21,12 @@ from graphprof.patching.process import Shared, Undo, patch_everywhere, when_impo
 from graphprof.tracing.objects import Function
 
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
-_CACHES = ("cache", "past_key_values", "cache_params")
+_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
+# Their `generate` does part of the prefill, such as encoding an image, before it calls the usual one.
+_OWN_GENERATES = (
+    "whisper.generation_whisper",
+    *(f"{name}.modeling_{name}" for name in ("blip", "blip_2", "instructblip", "instructblipvideo", "kosmos2")),
+)
 
 
 class _Call:
@@ -29,6 +36,10 @@ class _Call:
         self.model, self.generation = model, generation
         self.loop: _Loop | None = None
 
+    def includes(self, model: object) -> bool:
+        parts = getattr(self.model, "_modules", {}).values()
+        return any(model is part for part in (self.model, *parts))
+
 
 _current: ContextVar[_Call | None] = ContextVar("graphprof_generate", default=None)
 
@@ -36,19 +47,32 @@ _current: ContextVar[_Call | None] = ContextVar("graphprof_generate", default=No
 class _Loop:
     """One decoding loop. Its counts stay on the device until it has ended."""
 
-    def __init__(self, call: _Call, name: str, input_ids: Any, arguments: dict[str, Any]) -> None:
-        self._call, self._arguments, self._config = call, arguments, arguments["generation_config"]
+    def __init__(self, model: Any, generation: Generation, name: str, input_ids: Any, arguments: dict[str, Any]):
+        self.model, self._generation = model, generation
+        self._arguments, self._config = arguments, arguments["generation_config"]
         self.criteria, self._has_beams = arguments["stopping_criteria"], name == "_beam_search"
+        self.note_cache(arguments)
         rows, self._start = input_ids.shape
-        self._prompts = rows // max(self._config.num_beams, self._config.num_return_sequences)
-        self._sequences = self._prompts * self._config.num_return_sequences
+        beams, returned = self._config.num_beams or 1, self._config.num_return_sequences or 1
+        self._prompts = rows // max(beams, returned)
+        self._sequences = self._prompts * returned
         self._length, self._rows = self._start, rows
         self._finished: Any = None  # For each row: whether it has ended,
         self._padding: Any = 0  # and how many steps it has been padded in since.
 
-    def step(self, input_ids: Any, is_done: Any) -> None:
+    def note_cache(self, arguments: dict[str, Any]) -> None:
+        """A model may replace the cache that it was given, or make its own."""
+        self._cache = next((arguments[name] for name in _CACHES if arguments.get(name) is not None), None)
+
+    def end_draft(self, input_ids: Any, scores: Any, num_matches: Any) -> None:
+        self.step(input_ids)
+        proposed, accepted = scores.shape[1] - 1, int(num_matches)
+        self._generation.proposed_tokens += proposed
+        self._generation.accepted_tokens += accepted
+
+    def step(self, input_ids: Any, is_done: Any = None) -> None:
         added, self._length = input_ids.shape[1] - self._length, input_ids.shape[1]
-        self._call.generation.step(added * self._sequences, input_ids)
+        self._generation.step(added * self._sequences, input_ids)
         if self._rows > 1 and not self._has_beams:
             with _unwatched():
                 if self._finished is not None:
@@ -56,16 +80,18 @@ class _Loop:
                 self._finished = is_done.clone()
 
     def end(self, result: Any) -> None:
-        generation, arguments = self._call.generation, self._arguments
-        generation.prompt_tokens += self._prompt_tokens()
-        generation.new_tokens -= self._unused_tokens(getattr(result, "sequences", result))
-        cache = next((arguments[name] for name in _CACHES if arguments.get(name) is not None), None)
-        if cache is not None or not self._config.use_cache:
-            generation.kv_bytes = max(generation.kv_bytes or 0, _bytes_of(cache))
+        generation = self._generation
+        try:
+            generation.new_tokens -= self._unused_tokens(getattr(result, "sequences", result))
+            generation.prompt_tokens += self._prompt_tokens()
+        except Exception:
+            generation.is_counted = False
+        if (size := _bytes_of(self._cache)) or not self._config.use_cache:
+            generation.kv_bytes = max(generation.kv_bytes or 0, size)
 
     def _prompt_tokens(self) -> int:
         """Without padding, and without the token that merely starts the decoder of a text."""
-        arguments, model = self._arguments, self._call.model
+        arguments, model = self._arguments, self.model
         mask, embeds = arguments.get("attention_mask"), arguments.get("inputs_embeds")
         if not model.config.is_encoder_decoder:
             return self._real(mask, self._start if embeds is None else embeds.shape[1])
@@ -110,9 +136,15 @@ def _is_compiling() -> bool:
     return sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
+def _running_loop() -> _Loop | None:
+    return call.loop if not _is_compiling() and (call := _current.get()) else None
+
+
 @contextmanager
 def _call_of(model: object, since_call: bool = False) -> Iterator[_Call]:
-    if (call := _current.get()) and call.model is model and call.loop is None:
+    if (call := _current.get()) and call.loop is None and call.includes(model):
+        if model is not call.model:
+            call.generation.keep_model()
         yield call
         return
     with generating(since_call=since_call) as generation:
@@ -141,10 +173,10 @@ def _around_loop(name: str, original: Function) -> Function:
         if _is_compiling():
             return original(model, *args, **kwargs)
         # A model with a `generate` of its own may come straight here, with its encoder already run.
-        with _call_of(model, since_call=model.config.is_encoder_decoder) as call:
+        with _call_of(model, since_call="encoder_outputs" in kwargs) as call:
             with suppress(Exception):  # Here and below: the program must go on, whatever this version passes.
                 if call.generation.is_recorded:
-                    call.loop = _Loop(call, name, args[0] if args else kwargs["input_ids"], kwargs)
+                    call.loop = _Loop(model, call.generation, name, args[0] if args else kwargs["input_ids"], kwargs)
             result = None
             try:
                 return (result := original(model, *args, **kwargs))
@@ -161,49 +193,75 @@ def _around_criteria(original: Function) -> Function:
     @functools.wraps(original)
     def __call__(criteria: object, input_ids: Any, *args: object, **kwargs: object) -> object:
         is_done = original(criteria, input_ids, *args, **kwargs)
-        if not _is_compiling() and (call := _current.get()) and call.loop and call.loop.criteria is criteria:
+        if (loop := _running_loop()) and loop.criteria is criteria:
             with suppress(Exception):
-                call.loop.step(input_ids, is_done)
+                loop.step(input_ids, is_done)
         return is_done
 
     return __call__
+
+
+def _around_update(original: Function) -> Function:
+    @functools.wraps(original)
+    def _update_model_kwargs_for_generation(model: object, /, *args: object, **kwargs: object) -> object:
+        updated = original(model, *args, **kwargs)
+        if (loop := _running_loop()) and loop.model is model:
+            with suppress(Exception):
+                loop.note_cache(updated)
+        return updated
+
+    return _update_model_kwargs_for_generation
 
 
 def _around_candidates(original: Function) -> Function:
     @functools.wraps(original)
     def _get_candidate_generator(*args: object, **kwargs: object) -> object:
         drafter = original(*args, **kwargs)
-        if (call := _current.get()) and call.loop:
-            # A strong reference would keep the assistant's cache alive until the collector runs.
-            generation, update = call.generation, weakref.WeakMethod(drafter.update_candidate_strategy)
-
-            def update_candidate_strategy(input_ids: object, scores: Any, matches: Any) -> object:
-                generation.proposed_tokens += scores.shape[1] - 1
-                generation.accepted_tokens += int(matches)
-                return update()(input_ids, scores, matches)  # type: ignore[misc]
-
-            drafter.update_candidate_strategy = update_candidate_strategy
+        if loop := _running_loop():
+            with suppress(Exception):
+                drafter.update_candidate_strategy = _telling(loop, drafter.update_candidate_strategy)
+                loop.criteria = None
         return drafter
 
     return _get_candidate_generator
 
 
+def _telling(loop: _Loop, update: Any) -> Function:
+    weak_update: Any = weakref.WeakMethod(update)  # A cycle would keep the assistant's cache until the collector runs.
+
+    def update_candidate_strategy(*args: object, **kwargs: object) -> object:
+        with suppress(Exception):
+            loop.end_draft(*args, **kwargs)
+        return weak_update()(*args, **kwargs)
+
+    return update_candidate_strategy
+
+
+def _patch_own_generates(module: ModuleType) -> Undo:
+    patches = ExitStack()
+    for cls in vars(module).values():
+        if isinstance(cls, type) and cls.__module__ == module.__name__ and "generate" in vars(cls):
+            patches.callback(patch_everywhere(cls, "generate", _around_generate))
+    return patches.close
+
+
 def _patch() -> list[Undo]:
+    """In a version that lacks a loop, one that is left might be taken for it, so no generation is recorded."""
     from transformers import GenerationMixin, StoppingCriteriaList
 
+    methods = vars(GenerationMixin)
+    if not all(name in methods for name in _LOOPS):
+        return []
     hooks: dict[str, Any] = {name: functools.partial(_around_loop, name) for name in _LOOPS}
-    hooks.update(generate=_around_generate, _get_candidate_generator=_around_candidates)
+    hooks.update(
+        generate=_around_generate,
+        _get_candidate_generator=_around_candidates,
+        _update_model_kwargs_for_generation=_around_update,
+    )
     return [
-        *(
-            patch_everywhere(GenerationMixin, name, hook)
-            for name, hook in hooks.items()
-            if name in vars(GenerationMixin)
-        ),
+        *(patch_everywhere(GenerationMixin, name, hook) for name, hook in hooks.items() if name in methods),
         patch_everywhere(StoppingCriteriaList, "__call__", _around_criteria),
-        when_imported(
-            "transformers.models.whisper.generation_whisper",
-            lambda module: patch_everywhere(module.WhisperGenerationMixin, "generate", _around_generate),
-        ),
+        *(when_imported(f"transformers.models.{module}", _patch_own_generates) for module in _OWN_GENERATES),
     ]
 
 

@@ -22,10 +22,11 @@ class Generation:
 
     kv_bytes: the size of the key-value cache, or None if that is unknown.
     proposed_tokens, accepted_tokens: in assisted decoding.
+    is_counted: set it to False if the numbers of prompt and new tokens turn out to be unknown.
     """
 
     __slots__ = (
-        *("prompt_tokens", "new_tokens", "kv_bytes", "proposed_tokens", "accepted_tokens"),
+        *("prompt_tokens", "new_tokens", "kv_bytes", "proposed_tokens", "accepted_tokens", "is_counted"),
         *("_phases", "_is_decoding", "_steps", "_first_tokens"),
     )
 
@@ -33,7 +34,7 @@ class Generation:
         self.prompt_tokens, self._phases = prompt_tokens, phases
         self.new_tokens = self.proposed_tokens = self.accepted_tokens = self._steps = self._first_tokens = 0
         self.kv_bytes: int | None = None
-        self._is_decoding = False
+        self.is_counted, self._is_decoding = True, False
 
     @property
     def is_recorded(self) -> bool:
@@ -62,14 +63,20 @@ class Generation:
             for phases in self._phases:
                 phases.begin(LATER_PREFILL)
 
+    def keep_model(self) -> None:
+        """The steps will run in the `generate` of a part of the model, and the generation is still the whole's."""
+        for phases in self._phases:
+            phases.may_move = False
+
     def _counts(self) -> Generations:
+        prompt, new = map(count_of, (self.prompt_tokens, self.new_tokens)) if self.is_counted else (0, 0)
         return Generations(
-            counted=1,
-            prompt_tokens=count_of(self.prompt_tokens),
-            new_tokens=count_of(self.new_tokens),
+            counted=int(self.is_counted),
+            prompt_tokens=prompt,
+            new_tokens=new,
             followed=1,
             decodes=1,
-            decoded_tokens=count_of(count_of(self.new_tokens) - self._first_tokens),
+            decoded_tokens=count_of(new - self._first_tokens),
             local=1,
             decode_steps=self._steps,
             proposed_tokens=count_of(self.proposed_tokens),

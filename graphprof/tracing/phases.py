@@ -42,14 +42,15 @@ class Phases:
     """Those of one generation in `call`, for one tracer."""
 
     def __init__(self, tracer: Tracer, call: Span, since_call: bool) -> None:
-        self._tracer = tracer
+        self._tracer, self.may_move = tracer, True
         self._start(call, since_call)
 
     def _start(self, call: Span, since_call: bool) -> None:
         self._call = call
         self._phase, self._span = FIRST_PREFILL, self._open(FIRST_PREFILL, call.start if since_call else None)
         self._metered = metered = _metered_call(call)
-        self._seen = (metered.macs, metered.moved_bytes) if metered and not since_call else (0, 0)
+        self._earlier = 0, 0  # The work of a generator's earlier steps.
+        self._seen = self._work_so_far() if metered and not since_call else (0, 0)
         self._work = Generations()
 
     def _open(self, phase: str, start: int | None = None) -> Span | None:
@@ -66,23 +67,36 @@ class Phases:
             self._span.end = clock() if clock is self._tracer.host else clock(output)  # type: ignore[call-arg]
         self.count_work()
 
+    def _work_so_far(self) -> tuple[int, int]:
+        """MACs and moved bytes. A call's own lack those of its open children, and a generator's steps have one each."""
+        open_calls = []
+        for span in self._tracer.current.get().lineage():
+            if span.id != span.parent.id and (metered := _metered_call(span)):
+                if span.id != self._call.id:
+                    open_calls.append(metered)
+                    continue
+                if metered is not self._metered:
+                    self._earlier = self._earlier[0] + self._metered.macs, self._earlier[1] + self._metered.moved_bytes
+                    self._metered = metered
+                break
+        else:
+            open_calls = []
+        calls = [self._metered, *open_calls]
+        return self._earlier[0] + sum(c.macs for c in calls), self._earlier[1] + sum(c.moved_bytes for c in calls)
+
     def count_work(self) -> None:
-        """Give the phase what has been metered since the last time. In a generator, each step is metered apart."""
-        if (metered := self._metered) is None:
+        """Give the phase what has been metered since the last time."""
+        if self._metered is None:
             return
-        macs, moved = metered.macs - self._seen[0], metered.moved_bytes - self._seen[1]
-        current = self._tracer.current.get()
-        if current.id == self._call.id and (later := _metered_call(current)) and later is not metered:
-            metered = self._metered = later
-            macs, moved = macs + later.macs, moved + later.moved_bytes
-        self._seen = metered.macs, metered.moved_bytes
+        before, self._seen = self._seen, self._work_so_far()
+        macs, moved = self._seen[0] - before[0], self._seen[1] - before[1]
         decoding = Generations(decode_macs=macs, decode_moved_bytes=moved)
         self._work = add_generations(
             [self._work, decoding if self._phase == DECODE else Generations(prefill_macs=macs)]
         )
 
     def begin(self, phase: str, output: object = None) -> None:
-        call = running_call(self._tracer) if self._phase == FIRST_PREFILL else None
+        call = running_call(self._tracer) if self._phase == FIRST_PREFILL and self.may_move else None
         if call and call.route.model != self._call.route.model and "generate" in call.route.methods:
             self.end(Generations())  # Its model was found only as it ran, and has a call of its own since.
             self._start(call, True)
