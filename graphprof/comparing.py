@@ -11,7 +11,7 @@ from graphprof.report import Report, checked, chosen_style
 from graphprof.table import Table
 from graphprof.views import comparison, differences
 from graphprof.views.budget import MAX_ROWS, check_max_rows
-from graphprof.views.columns import Choice
+from graphprof.views.columns import Choice, listed
 from graphprof.views.style import Style
 from graphprof.views.trusted import as_text
 from graphprof.views.variants import Variant, by_title, find
@@ -55,7 +55,7 @@ def compare(
     variants = list(_variants(reports))
     measured = next((variant for variant in variants if variant.runs), variants[0])
     base = measured if baseline is None else find(variants, baseline, "baseline")
-    ranking = comparison.Ranking(_listed(lower_is_better), _listed(unranked), best)
+    ranking = comparison.Ranking(tuple(listed(lower_is_better)), tuple(listed(unranked)), best)
     look = chosen_style(style, units)
     if decimals is not None:
         look = replace(look, decimals={**look.decimals, **decimals} if isinstance(decimals, Mapping) else decimals)
@@ -72,10 +72,6 @@ def compare(
     check_max_rows(max_rows)
     sides = {variant.name: variant.runs[0] for variant in (base, *variants)}
     return Table(differences.nodes_grid(sides, metric, columns, max_rows, look))
-
-
-def _listed(names: Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _is_measured(value: object) -> bool:

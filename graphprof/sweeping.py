@@ -21,7 +21,7 @@ from graphprof.render.cells import printable
 from graphprof.report import Report, chosen_style
 from graphprof.table import Table
 from graphprof.views import sweeps
-from graphprof.views.columns import Choice, Column
+from graphprof.views.columns import Choice, listed
 from graphprof.views.grid import Cell, Grid
 from graphprof.views.sweeps import Setting
 
@@ -55,7 +55,7 @@ class Sweep(Table):
 
     def plot(self, kind: str | None = None, **options: object) -> Figure:
         """As `Table.plot`, with any metric, shown or not. By default the other parameters tell the curves apart."""
-        grid = self._compared([*_listed(self._options.get("columns")), *(f"+{id}" for id in (*METRICS, "speedup"))])
+        grid = self._compared([*listed(self._options.get("columns")), *(f"+{id}" for id in (*METRICS, "speedup"))])
         return plotting.plot_table(grid, list(self._settings[0].values), self._runs, kind, options)
 
     def _grid_for(self, format: str) -> Grid:
@@ -65,7 +65,7 @@ class Sweep(Table):
         # The parameters go in as hidden columns, so that a `Column` can read `row.batch`.
         readable = [name for name in self._settings[0].values if name not in (*METRICS, "group", "speedup")]
         extra = {name: {point.name: point.values[name] for point in self._settings} for name in readable}
-        options = {**self._options, "columns": [*_listed(columns), *(f"-{name}" for name in readable)] or None}
+        options = {**self._options, "columns": [*listed(columns), *(f"-{name}" for name in readable)] or None}
         options["extra"] = {**extra, **(options.get("extra") or {})}
         table = compare({name: rounds or {} for name, rounds in self.reports.items()}, **options)
         return sweeps.with_parameters(table._grid, self._settings, self._runs_by_point())
@@ -106,7 +106,7 @@ def sweep(
     points = list(itertools.product(*axes))
     settings = [Setting(dict(zip(grid, (label for label, _ in point), strict=True))) for point in points]
     reports: dict[str, list[Report]] = {setting.name: [] for setting in settings}
-    options = {"columns": _listed(columns) or None}
+    options = {"columns": listed(columns) or None}
     Sweep(settings, reports, options)  # A wrong column is found before the measuring, not after it.
 
     order = _order(len(points), rounds)
@@ -132,10 +132,6 @@ def sweep(
                 error.sweep = so_far = Sweep(settings, reports, {})  # type: ignore[attr-defined]
                 print(f"The sweep stopped. The error holds this table as .sweep:\n{so_far}", file=sys.stderr)
         raise
-
-
-def _listed(columns: Choice) -> list[str | Column]:
-    return [columns] if isinstance(columns, str | Column) else list(columns or ())
 
 
 def _labelled(name: str, values: Iterable[object]) -> list[tuple[Cell, object]]:

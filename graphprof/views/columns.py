@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from graphprof.core.analysis import Share
 from graphprof.core.errors import check_choice, unknown
@@ -87,10 +87,16 @@ Formula = Callable[[Cells], Cell]
 Chosen = list[tuple[Heading, Formula | None]]
 
 
+def listed(given: Any) -> list[Any]:
+    """For an option that takes one column, several or None."""
+    is_one = isinstance(given, str | Column) or not isinstance(given, Iterable)
+    return [] if given is None else [given] if is_one else list(given)
+
+
 def choose(choice: Choice, available: Mapping[str, Heading], default: Sequence[str], style: Style) -> Chosen:
     """Plain names and bundles make an exact list. Without any, `+name`, `-name` and Columns change the default."""
     choice = style.columns if choice is None else choice
-    items = [choice] if isinstance(choice, str | Column) else list(choice or ())
+    items = listed(choice)
     exact = any(isinstance(item, str) and item[:1] not in "+-" for item in items) or (choice is not None and not items)
     chosen: dict[str, tuple[Heading, Formula | None]] = {
         name: (available[name]._replace(optional=True), None) for name in ([] if exact else default)

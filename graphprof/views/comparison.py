@@ -10,7 +10,7 @@ from graphprof.core.marks import mark_of_ratio
 from graphprof.core.metrics import METRICS, Better
 from graphprof.core.words import some
 from graphprof.views import captions
-from graphprof.views.columns import Cells, Choice, Chosen, Column, choose, row_of
+from graphprof.views.columns import Cells, Choice, Chosen, choose, listed, row_of
 from graphprof.views.grid import GROUP, METRIC_HEADINGS, Cell, Grid, Heading, Row
 from graphprof.views.style import Style
 from graphprof.views.trusted import as_text
@@ -129,7 +129,7 @@ def _choose(
 ) -> Chosen:
     """The user's own columns and the spreads are shown unless they are taken out with "-name"."""
     columns = style.columns if columns is None else columns
-    items = [columns] if isinstance(columns, str | Column) else [] if columns is None else list(columns) or ["name"]
+    items = [] if columns is None else listed(columns) or ["name"]
     quoted = [id for variant in variants for id in variant.quoted if id in METRICS]
     items += [f"+{id}" for id in own if f"-{id}" not in items]
     chosen = choose(items or None, headings, [*_default_columns(variants), *quoted, *own], style)
