@@ -24,7 +24,7 @@ from graphprof.core.recording import (
 )
 
 _KEPT_SPANS = 500_000
-_NO_GENERATIONS = Generations()
+_NO_GENERATIONS, _UNEXPLAINED = Generations(), Explanation()
 
 
 def add_timings(timings: Sequence[Timing]) -> Timing:
@@ -40,6 +40,8 @@ def add_generations(parts: Iterable[Generations]) -> Generations:
 
 
 def add_explanations(parts: Sequence[Explanation]) -> Explanation:
+    if parts.count(_UNEXPLAINED) == len(parts):
+        return _UNEXPLAINED
     ops = add_alike((op for part in parts for op in part.ops), "name")
     samples = add_alike((sample for part in parts for sample in part.samples), "function", "file", "line", "caller")
     return add_up(parts, ops=ops, samples=samples)
@@ -151,20 +153,24 @@ def merge(recordings: Sequence[Recording]) -> Recording:
 
     for recording in recordings:
         moved = {old: index_of.setdefault(node.name, len(index_of)) for old, node in enumerate(recording.nodes)}
+        is_in_place = all(old == new for old, new in moved.items())  # As in replicas of one model.
         for old, node in enumerate(recording.nodes):
-            declares = tuple(moved[child] for child in node.declares)
+            if not is_in_place:
+                node = replace(node, declares=tuple(moved[child] for child in node.declares))
             if moved[old] == len(nodes):
-                nodes.append(replace(node, declares=declares))
-            else:
-                nodes[moved[old]] = _merge_node(nodes[moved[old]], node, declares)
+                nodes.append(node)
+            elif nodes[moved[old]] != node:
+                nodes[moved[old]] = _merge_node(nodes[moved[old]], node)
         roots.update(dict.fromkeys(moved[root] for root in recording.roots))
         for weight in recording.weights or ():
-            weight = replace(weight, nodes=tuple(moved[node] for node in weight.nodes))
-            weights[weight.names[0]] = _merge_weight(weights.get(weight.names[0], weight), weight)
+            if not is_in_place:
+                weight = replace(weight, nodes=tuple(moved[node] for node in weight.nodes))
+            if (kept := weights.setdefault(weight.names[0], weight)) != weight:
+                weights[weight.names[0]] = _merge_weight(kept, weight)
         placed: list[int] = []
         for path in recording.paths:
             parent = NO_PARENT if path.parent == NO_PARENT else placed[path.parent]
-            metering = renumber_ops(path.metering, moved)
+            metering = path.metering if is_in_place else renumber_ops(path.metering, moved)
             placed.append(tree.add(replace(path, parent=parent, node=moved[path.node], metering=metering)))
         runs += [replace(run, path=tuple(placed[path] for path in run.path)) for run in recording.timeline]
 
@@ -202,13 +208,13 @@ def _largest(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
 
 
-def _merge_node(kept: Node, other: Node, declares: tuple[int, ...]) -> Node:
+def _merge_node(kept: Node, other: Node) -> Node:
     if kept.type != other.type:
         raise ValueError(f"cannot merge different models: {kept.name!r} is a {kept.type} and a {other.type}")
     known = set(kept.declares)
     return replace(
         kept,
-        declares=kept.declares + tuple(child for child in declares if child not in known),
+        declares=kept.declares + tuple(child for child in other.declares if child not in known),
         device=kept.device if kept.device == other.device else "various",
         replaced=kept.replaced or other.replaced,
         method=" / ".join(sorted({*kept.method.split(" / "), *other.method.split(" / ")} - {""})),

@@ -271,7 +271,7 @@ _DEFINITIONS = [
            generation.seconds("first_token_ns", "followed")),
     Metric("prefill_s", "Prefill", "s", "time", "never", "lower", generation.seconds("prefill_ns", "local")),
     Metric("decode_s", "Decode", "s", "time", "never", "lower", generation.seconds("decode_ns", "decodes")),
-    Metric("tokens_per_s", "Tokens", "/s", "time", "never", "higher", generation.tokens_per_s),
+    Metric("tokens_per_s", "Token rate", "/s", "time", "never", "higher", generation.tokens_per_s),
     Metric("prefill_macs", "Prefill MACs", "amount", "compute", "never", "lower",
            generation.ratio("prefill_macs", "local", generation.metered)),
     Metric("decode_macs", "Decode MACs", "amount", "compute", "never", "lower",

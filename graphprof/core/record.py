@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple
 
 # The bounds are checked on loading. -1 is a reference to nothing.
 Int = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
@@ -27,8 +27,8 @@ R = TypeVar("R", bound=Record)
 
 def add_up(records: Sequence[R], **others: object) -> R:
     """Each field is the sum over `records`, but for the `others`, which are given."""
-    amounts = (field for field in records[0].__struct_fields__ if field not in others)
-    return replace(records[0], **others, **{field: sum(getattr(r, field) for r in records) for field in amounts})
+    columns = zip(records[0].__struct_fields__, zip(*map(astuple, records), strict=True), strict=True)
+    return type(records[0])(*[others[field] if field in others else sum(column) for field, column in columns])
 
 
 def add_alike(records: Iterable[R], *keys: str) -> tuple[R, ...]:

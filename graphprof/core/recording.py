@@ -8,6 +8,8 @@ from graphprof.core.durations import Durations
 from graphprof.core.record import BigInt, Finite, Int, Record
 
 NO_PARENT = -1
+# In a kept run, a wait for a call that was shared with other requests is a span without children on this track.
+WAIT_TRACK = "shared call"
 Figures = Literal["time", "parameters", "compute", "memory"]
 
 
