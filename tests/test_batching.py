@@ -383,7 +383,7 @@ def test_continuous_batching_is_a_gap(clock):
     assert gaps(load(clock, Continuous(Slow(1)), 4, 5)) == [("unlinked_worker", "net")]
 
 
-@pytest.mark.parametrize("after", [0, 3, 10, 11, 28])  # At 25 each would end just after a later batch.
+@pytest.mark.parametrize("after", [0, 3, 10, 11, 25, 28])  # At 25 each ends just after a later batch.
 def test_requests_that_go_on_after_their_batch_are_not_taken_to_wait(clock, after):
     assert ("unlinked_worker", "net") not in gaps(load(clock, Batching(Slow(10), size=2, after=after), 6, 5))
 

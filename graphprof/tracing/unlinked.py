@@ -16,6 +16,7 @@ from graphprof.tracing.paths import Site
 from graphprof.tracing.span import OPEN, ROOT, Span
 
 _LEAST_WAITS = 4
+_LINKS_OF_ONE_BATCH = 2  # A request's own, and its wait in the queue for earlier ones.
 _WAKING_SHARE = 0.15  # Of the shared call's duration: a request that waited for it returns this soon after.
 
 
@@ -89,6 +90,9 @@ def _shared_by_requests(recording: Recording) -> list[Gap]:
     nodes = set()
     for path in [recording.paths[at] for at in by_path if recording.paths[at].parent in by_path]:
         calls = sorted(runs_of := by_node[path.node])
+        links = Counter(number for numbers in runs_of.values() for number in numbers)
+        if all(0 < links[number] <= _LINKS_OF_ONE_BATCH for *_, number in by_path[path.parent]):
+            continue  # Each has had its batch. In regular traffic it may well return just after a later one.
         waited = []  # For each caller whose last such call was another request's.
         for start, end, net_ns, number in by_path[path.parent]:
             if (last := bisect_right(calls, (end, end)) - 1) >= 0 and number not in runs_of[calls[last]]:
