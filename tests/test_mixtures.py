@@ -132,6 +132,18 @@ def test_a_model_with_as_many_layers_as_classes_is_no_mixture(layers):
     assert idle_and_gaps(Generating(), layers=layers) == (0, [])
 
 
+@pytest.mark.parametrize("choose", [lambda x: x.max(0)[0], lambda x: x + (x @ x.T).topk(2)[0].sum()])
+def test_a_model_with_as_many_layers_and_classes_as_points_to_choose_from_is_no_mixture(choose):
+    class Pooling(Unnamed):
+        def forward(self, x):
+            x = choose(x[:1].expand(4, -1))
+            for net in self.nets:
+                x = net(x)
+            return self.picker(x)
+
+    assert idle_and_gaps(Pooling()) == (0, [])
+
+
 def test_a_gate_alone_makes_no_mixture():
     class Highway(nn.Module):
         def __init__(self):

@@ -11,7 +11,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from math import inf
 from typing import Any
 
 from torch import nn
@@ -34,6 +33,7 @@ _UNKNOWN = Doubt(
     "if each token goes to a fixed number of equal experts, state it as the block's `top_k`.",
 )
 _NEVER_STACKED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MOST_ORDERED = 256  # Each of these choices costs a look at every weight.
 CHOOSING_OPS = frozenset(("topk", "argmax", "max"))
 
 
@@ -43,7 +43,7 @@ class Choices:
     def __init__(self) -> None:
         self._seen: dict[tuple[int, int], set[int | None]] = {}
         self._last_call: dict[tuple[int, int], object] = {}
-        self._order: dict[tuple[int, int], int] = {}  # Of each one's first choice.
+        self._order: list[tuple[int, int]] = []  # The node and count of the first choices.
         self._used_before: dict[int, int] = {}  # By a weight's id: the first of those that came after its use.
 
     def note(
@@ -57,20 +57,22 @@ class Choices:
         # Two best-of-all choices in one call may be a top-2.
         k = args[1] if op == "topk" else None if self._last_call.get(key) is call else 1
         self._seen.setdefault(key, set()).add(k)
-        if key not in self._order:
-            self._order[key] = len(self._order)
-            self._used_before = {at: self._order[key] for at, used in list(usage.items()) if used} | self._used_before
+        if (place := len(self._order)) < _MOST_ORDERED:
+            self._used_before = {at: place for at, used in list(usage.items()) if used} | self._used_before
+            self._order.append(key)
         if op != "topk":
             self._last_call[key] = call
 
     def counts(self) -> set[int]:
-        return {count for _, count in list(self._order) if count > 1}
+        return {count for _, count in list(self._seen) if count > 1}
 
-    def came_before(self, nodes: Iterable[int], count: int, weights: list[Held]) -> bool:
-        """Whether one of the nodes chose among `count` before any of the weights was used, and some then were."""
-        firsts = [self._order[node, count] for node in nodes if (node, count) in self._order]
-        earliest = min((self._used_before.get(id(held.tensor), inf) for held in weights), default=0)
-        return min(firsts, default=inf) < earliest and any(held.used for held in weights)
+    def came_between(self, nodes: set[int], count: int, scoring: Held, weights: list[Held]) -> bool:
+        """Whether one of the nodes chose among `count` after `scoring` was used, and before the weights that were."""
+        end = len(self._order)
+        first = self._used_before.get(id(scoring.tensor), end)
+        last = min((self._used_before.get(id(held.tensor), end) for held in weights), default=0)
+        was_chosen = any(node in nodes and among == count for node, among in self._order[first:last])
+        return was_chosen and any(held.used for held in weights)
 
     def among(self, nodes: Iterable[int], count: int) -> set[int | None]:
         return {k for node in nodes for k in self._seen.get((node, count), ())}
@@ -122,14 +124,15 @@ class Mixtures:
                 yield block, _UNKNOWN
 
     def _unnamed_routers(self, block: Any, counts: set[int]) -> list[Any]:
-        """Its children with an output for each expert, if a choice among those came before the experts ran."""
+        """Its children with an output for each expert, if a choice came after those ran and before the experts did."""
         children = [child for _, child in _children(block)]
         pools = [(len(c), self._weights(c.modules())) for c in children if _is_list(c) and len(c) in counts]
         pools += [(h.shape[0], [h]) for h in self._weights([block]) if len(h.shape) > 2 and h.shape[0] in counts]
         for count, weights in pools:
             outputs = [(child, self._weights(child.modules())[-1:]) for child in children if not _is_list(child)]
-            routers = [child for child, last in outputs if last and tuple(last[0].shape[:1]) == (count,)]
-            if self._choices.came_before({self._nodes.get(id(m), -1) for m in (block, *routers)}, count, weights):
+            scoring = [(child, last[0]) for child, last in outputs if last and tuple(last[0].shape[:1]) == (count,)]
+            nodes = {self._nodes.get(id(module), -1) for module in (block, *(child for child, _ in scoring))}
+            if routers := [child for child, last in scoring if self._choices.came_between(nodes, count, last, weights)]:
                 return routers
         return []
 
