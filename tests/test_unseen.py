@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import column
 from torch import nn
+from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 import graphprof
@@ -83,6 +84,7 @@ def fills_by_slices(x, weight):
         lambda x, weight: x @ weight + torch.from_numpy(np.ones(8, np.float32)),
         lambda x, weight: x @ weight if weight.data_ptr() else x,
         lambda x, weight: (x @ weight).numpy(),
+        lambda x, weight: rnn.pad_packed_sequence(rnn.pack_padded_sequence(x @ weight, [4] * 8)),
     ],
 )
 def test_work_that_only_looks_like_one_is_no_gap(work):

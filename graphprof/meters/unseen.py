@@ -86,7 +86,8 @@ class UnseenWork:
                 if self._nodes[call.node].is_module:
                     self._signs.setdefault(call.node, "computes in NumPy")
         elif op.leaves_unwritten:
-            self.unwritten.update(dict.fromkeys(_storages(results), call.node))
+            numbers = [tensor for tensor in results if tensor.dtype != torch.int64]  # torch fills in lengths unseen.
+            self.unwritten.update(dict.fromkeys(_storages(numbers), call.node))
         else:
             if op.name not in _ACCUMULATING:  # Collectives and others' ops do not always declare what they write.
                 self._take(arrays_in([args if "." in op.name else results, kwargs.get("out")]))
