@@ -12,6 +12,7 @@ from types import ModuleType
 
 import pytest
 import torch
+from mock_openai import serving
 from torch import nn
 
 import graphprof
@@ -195,16 +196,15 @@ def test_a_vocabulary_that_has_the_input_is_no_cache():
 
 PROGRAM = """
 import functools
-CACHE, HISTORY, REGISTRY = {}, [], {}
+CACHE, REGISTRY = {}, {}
 
 def answer(text, cache):
     if not REGISTRY:
         clock.spend(100)
         REGISTRY["reader"] = "loaded"
     if key(text) not in cache:
-        clock.spend(2 + len(HISTORY))
+        clock.spend(2)
         cache[key(text)] = 0.5
-    HISTORY.append({"role": "user", "content": f"Please answer: {text}"})
 
 def in_a_global(text):
     answer(text, CACHE)
@@ -236,14 +236,26 @@ in_a_method, in_the_class = InAMethod(), InTheClass()
 
 @pytest.mark.parametrize("key", [str, hash])
 @pytest.mark.parametrize("name", ["in_a_global", "in_a_default", "in_a_decorator", "in_a_method", "in_the_class"])
-def test_answers_and_conversations_in_the_programs_variables_go_back_and_set_up_stays(clock, name, key):
+def test_a_cache_in_the_programs_variables_is_named_and_varied_inputs_get_past_it(clock, name, key):
     program = ModuleType("program")
     vars(program).update(clock=clock, key=key)
     exec(PROGRAM, vars(program))
-    graphprof.summary(getattr(program, name), TEXT, clock=clock)
-    assert measured(getattr(program, name), clock, TEXT) == (2, [])
-    assert measured(getattr(program, name), clock, inputs=[TEXT, "And Rome?", "And Bern?"]) == (2, [])
-    assert (program.CACHE, program.HISTORY, program.REGISTRY) == ({}, [], {"reader": "loaded"})
+    _, (text,) = measured(getattr(program, name), clock, TEXT)
+    assert "under its input in cache" in text.replace("CACHE", "cache")
+    assert measured(getattr(program, name), clock, inputs=["And Oslo?", "And Rome?", "And Bern?"]) == (2, [])
+
+
+def test_a_conversation_in_the_programs_variables_that_lengthens_a_remote_prompt_is_a_gap(clock, monkeypatch):
+    openai, turns = pytest.importorskip("openai"), []
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    def chat(text):
+        turns.append({"role": "user", "content": text})
+        return client.chat.completions.create(model="small", messages=turns)
+
+    with serving(clock) as url, openai.OpenAI(base_url=url, api_key="none") as client:
+        _, (text,) = measured(chat, clock, TEXT)
+    assert f"3 prompt tokens in the first run and {3 * len(turns)} in the last" in text
 
 
 def test_every_run_of_a_conversation_is_its_first_turn(clock):
@@ -308,14 +320,10 @@ def test_a_cache_that_a_working_thread_shares_is_left_to_it_and_named(clock):
     assert "Waiting.cache" in gaps["changed_model"].text
 
 
-def test_a_pool_or_a_helpers_connection_does_not_hide_the_pipelines_cache(clock):
+def test_a_pool_or_a_librarys_client_does_not_hide_the_pipelines_cache(clock):
     requests = pytest.importorskip("requests")
-
-    class Log:
-        def __init__(self):
-            self.file = io.StringIO()
 
     service = Service(clock, hash)
     with ThreadPoolExecutor(1) as service.pool, requests.Session() as service.session:
-        service.log, service.ready = Log(), threading.Event()
+        service.ready = threading.Event()
         assert (measured(service, clock, TEXT), service.cache) == ((2, []), {})

@@ -72,6 +72,11 @@ def rag(clock, monkeypatch):
 DATA = {"embedder": {"text": "Which sea?"}}
 
 
+def test_a_client_that_the_first_run_opens_is_no_change_to_report(rag, clock):
+    gaps = graphprof.profile(rag, DATA, repeats=2, clock=clock).totals.gaps
+    assert {"changed_model", "changing_work"}.isdisjoint(gap.kind for gap in gaps)
+
+
 @pytest.mark.parametrize("method", [None, "run_async"])
 def test_profile_gives_each_component_a_row_with_its_models(rag, clock, method):
     report = graphprof.profile(rag, DATA, method=method, repeats=2, clock=clock)

@@ -132,9 +132,11 @@ def test_every_run_of_a_chat_has_the_same_prompt_and_the_memory_stays_as_it_was(
     assert "changed_model" not in [gap.kind for gap in report.totals.gaps]
 
 
-def test_a_chat_memory_on_a_server_is_not_rewritten_and_the_report_says_so(parts, monkeypatch):
-    engine = parts[0].as_chat_engine(chat_mode="context", **parts[1])
-    monkeypatch.setattr(type(engine._memory.sql_store), "_is_sqlite_database", lambda self: False)
+def test_a_chat_memory_in_a_file_is_not_rewritten_and_the_report_says_so(parts, tmp_path):
+    from llama_index.core.memory import Memory
+
+    memory = Memory.from_defaults(async_database_uri=f"sqlite+aiosqlite:///{tmp_path}/chats.db")
+    engine = parts[0].as_chat_engine(chat_mode="context", memory=memory, **parts[1])
     assert "changed_model" in [gap.kind for gap in graphprof.summary(engine, "Which sea?").totals.gaps]
     assert len(engine.chat_history) == 2
 

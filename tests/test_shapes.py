@@ -222,6 +222,22 @@ def test_the_model_is_left_as_it_was_although_a_hook_keeps_its_output():
     assert torch.equal(kept[0], model[0](x))
 
 
+def test_another_thread_that_uses_the_model_meets_no_placeholder():
+    class Remembering(Net):
+        def forward(self, x):
+            self.last = self.layer(x)
+            asked.set()
+            thread.join()
+
+    model, asked, sums = Remembering(), threading.Event(), []
+    thread = threading.Thread(target=lambda: asked.wait() and sums.append(model.last.sum()))
+    thread.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shapes, "_is_large", lambda *_: True)
+        graphprof.summary(model, input_shape=WIDE)
+    assert len(sums) == 1
+
+
 def test_a_model_that_is_built_during_the_run_has_its_weights():
     @functools.cache
     def load():

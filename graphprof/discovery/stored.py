@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 class Store(NamedTuple):
     read: Callable[[Any], list[Any]]  # Gives an object's entries, which can be compared.
     write: Callable[[Any, list[Any]], None]  # Replaces them.
-    is_local: Callable[[Any], bool] = lambda _: True  # A server's database is neither read nor written.
+    is_local: Callable[[Any], bool] = lambda _: True  # A file or a server, which others may write, is left alone.
 
 
 STORES: dict[type, Store] = {}  # The integrations fill it.

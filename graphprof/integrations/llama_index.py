@@ -81,11 +81,13 @@ def _write_memory(memory: Any, messages_by_status: list[Any]) -> None:
             asyncio_run(memory.sql_store.add_messages(memory.session_id, messages, status=status))
 
 
-def _is_in_sqlite(memory: Any) -> bool:
-    return bool(getattr(memory.sql_store, "_is_sqlite_database", bool)())
+def _is_in_memory(memory: Any) -> bool:
+    engine = getattr(memory.sql_store, "_async_engine", None)
+    uri = engine.url.database if engine else getattr(memory.sql_store, "async_database_uri", "")
+    return str(uri).endswith(":memory:")
 
 
-STORES[Memory] = Store(_read_memory, _write_memory, _is_in_sqlite)
+STORES[Memory] = Store(_read_memory, _write_memory, _is_in_memory)
 for _cls, _methods in _ENTRIES.items():
     _entries = [prefix + method for method in _methods.split() for prefix in ("", "a")]
     register_adapter(f"llama_index.{_cls}", entries=_entries, default_method=_entries[0], children=_parts)

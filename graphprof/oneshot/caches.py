@@ -18,7 +18,7 @@ from graphprof.discovery.kinds import Kinds
 from graphprof.oneshot.inputs import Arguments
 from graphprof.oneshot.saved import Saved, SavedAttributes, SavedItems, SavedStore, restore_all
 from graphprof.oneshot.snapshot import Change
-from graphprof.oneshot.variables import named_containers
+from graphprof.oneshot.variables import named_dicts
 from graphprof.tracing.objects import state_of
 
 _WORD, _NAME, _DIGEST = re.compile(r"\w+"), re.compile(r"[\w./-]+"), re.compile("[0-9a-f]{32}")
@@ -108,7 +108,7 @@ class CacheKeys:
         gained = saved.gained_items() if isinstance(saved, SavedItems) and isinstance(saved.thing, dict) else []
         # A module's ops show its work, and it often keeps a table for each length.
         is_doubtful = isinstance(owner, nn.Module) or len(gained) > self._most_answers
-        fits = self.is_input if is_doubtful else self._stands_for_input if owner is None else self.may_be_input
+        fits = self.is_input if is_doubtful else self.may_be_input
         sample = [fits(key) for key, _ in gained[:_MOST_KEYS]]
         return 2 * sum(sample) >= len(sample) > 0 and not any(
             callable(value) or is_model(value) or issubclass(type(value), nn.Parameter | torch.cuda.CUDAGraph)
@@ -132,10 +132,11 @@ class CacheKeys:
         changed = saved.differing().items()
         return [name for name, value in changed if type(value) in (str, tuple) and self.has_text(value)]
 
-    def caches_in(self, models: Sequence[object]) -> dict[int, str]:
-        """By id, the names of the dicts that keep something under the input."""
-        tables = [named for named in named_containers(models, Kinds()) if issubclass(type(named.thing), dict)]
-        return {id(table): name for name, table, _ in tables if type(table) is not Counter and self._is_in(table)}
+    def caches_in(self, models: Sequence[object]) -> set[tuple[str, int]]:
+        """The dicts that keep something under the input, each as its name and the id of its newest key."""
+        tables = named_dicts(models, Kinds())
+        found = [(name, table) for name, table in tables if type(table) is not Counter and self._is_in(table)]
+        return {(name, id(next(dict.__reversed__(table), None))) for name, table in found}
 
     def _is_in(self, table: dict[Any, Any]) -> bool:
         newest = list(islice(dict.__reversed__(table), _NEWEST))

@@ -176,7 +176,7 @@ def measure(
             keeper.add(models_of(nodes) + optimizers)
             wanted = _wanted(root, entry, nodes, arguments, input_shape, dtype)
             with (
-                shapes.if_chosen(nodes, wanted),
+                shapes.if_chosen(nodes, wanted, keeper.is_shared()),
                 _made_up(root, nodes, wanted, arguments[1]) if wanted else nullcontext(items) as given,
                 torch.set_grad_enabled(grad),
             ):

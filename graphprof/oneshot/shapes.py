@@ -67,8 +67,13 @@ class ShapesAlone:
         self._tape: Tape | None = None
         self._may_run_again = False
 
-    def if_chosen(self, nodes: Sequence[Found], made_up: Sequence[Wanted]) -> AbstractContextManager[None]:
-        is_wanted = any(_is_large(nodes, one) for one in made_up) if self._asked is None else self._asked
+    def if_chosen(
+        self, nodes: Sequence[Found], made_up: Sequence[Wanted], is_shared: bool
+    ) -> AbstractContextManager[None]:
+        """is_shared: another thread may run the model, and would meet the placeholders that a run leaves in it."""
+        is_wanted = self._asked
+        if is_wanted is None:
+            is_wanted = not is_shared and any(_is_large(nodes, one) for one in made_up)
         if not is_wanted or is_on_meta(nodes):
             return nullcontext()
         obstacle = _obstacle(nodes, self._scans_values)

@@ -1,13 +1,15 @@
 """The state of some models at one moment, at the cost of a reference to each thing in it.
 
 A snapshot covers attributes, containers, helper objects and tensors. Weights are not copied until an op is about to
-write them. An object that holds a file or a connection is not put back, since its state belongs with something that
-cannot be. Neither is a library's object that holds any resource, however deep.
+write them. An object that holds a file or a connection, itself or in a helper of the program's, is not put back, since
+its state belongs with something that cannot be. Neither is a library's object that holds any resource or a lock,
+however deep: it is made to be shared, as a client or a metric is.
 """
 
 from __future__ import annotations
 
 import gc
+import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from types import ModuleType
@@ -21,7 +23,7 @@ from graphprof.discovery.adapters import integrated_packages, package_of
 from graphprof.discovery.kinds import Kinds
 from graphprof.discovery.stored import STORES
 from graphprof.oneshot.randomness import SavedGenerator, is_generator
-from graphprof.oneshot.resources import is_resource
+from graphprof.oneshot.resources import LOCKS, is_resource
 from graphprof.oneshot.saved import (
     Saved,
     SavedArray,
@@ -46,6 +48,7 @@ _BUILT_IN = frozenset({*_MUTABLE, OrderedDict})
 # These swap a module's parameters as it runs, and keep their own account of which are in place.
 _SHARDING = frozenset({"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"})
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 _WORKERS = ("concurrent", "threading", "_thread")  # The program keeps no account of what these have done.
 
 
@@ -57,11 +60,20 @@ class Change(NamedTuple):
 class _Group:
     """What goes back together or not at all: an object with its containers, and in a library with its helpers too."""
 
-    __slots__ = ("has_resource", "holder", "is_library", "owner", "parts")
+    __slots__ = ("has_resource", "holder", "is_library", "outer", "owner", "parts")
 
-    def __init__(self, owner: object, holder: object, is_library: bool = False) -> None:
+    def __init__(self, owner: object, holder: object, is_library: bool = False, outer: _Group | None = None) -> None:
+        self.outer = outer  # The group that holds it.
         self.owner, self.holder, self.is_library, self.has_resource = owner, holder, is_library, False
         self.parts: list[Saved] = []
+
+    def is_data(self, saved: Saved) -> bool:
+        """Whether another thread may have stored something there. What makes up a torch model always goes back."""
+        if not issubclass(type(self.owner), nn.Module):
+            return not issubclass(type(self.owner), torch.optim.Optimizer)  # It goes with the weights that it stepped.
+        if issubclass(type(saved.thing), Tensor | nn.Module):
+            return False
+        return all(state_of(self.owner).get(name) is not saved.thing for name in _TORCHS_OWN)
 
     def name_of(self, saved: Saved) -> str:
         attributes = [name for name, value in list(state_of(self.holder).items()) if value is saved.thing]
@@ -81,14 +93,13 @@ class Snapshot:
         self._sharded: set[int] = set()
         self._is_sharding: dict[type, bool] = {}
         self.has_lazy_parameters = False
-
-    def covers(self, thing: object) -> bool:
-        return id(thing) in self._seen
+        self.has_plain_models = False
 
     def add(self, models: Iterable[object]) -> None:
         """Take in more models as they are now, with the torch modules that they hold."""
         queue = list(models)
         plain = {id(model) for model in queue if not _is_module(model) and id(model) not in self._seen}
+        self.has_plain_models |= bool(plain)
         self._seen.update(dict.fromkeys(plain))  # One model's resources are no concern of the model that holds it.
         with torch._C.DisableTorchFunction():
             for model in queue:
@@ -151,11 +162,13 @@ class Snapshot:
                 shared.append((group, self._seen[id(thing)]))
             elif cls not in _BUILT_IN and is_resource(cls):
                 group.has_resource |= group.is_library or not _is_worker(cls)
+            elif cls in LOCKS:
+                group.has_resource |= group.is_library and not self._kinds[type(group.holder)].is_surely_model
             else:
                 if cls not in _BUILT_IN and self._has_attributes(cls):
                     is_library = self._is_librarys(cls)
                     if not (is_library and group.is_library):
-                        groups.append(group := _Group(owner, thing, is_library))
+                        groups.append(group := _Group(owner, thing, is_library, group))
                 self._seen[id(thing)] = group
                 inside = [item for item in self._save(thing, group.parts) if type(item) not in SCALARS]
                 if len(reached) + len(inside) <= _MOST_PARTS or (
@@ -164,6 +177,9 @@ class Snapshot:
                     reached += [(item, group) for item in inside]
         for group, other in shared:
             group.has_resource |= bool(other and other.has_resource and other.is_library and group.is_library)
+        for group in reversed(groups):
+            if group.has_resource and not group.is_library and group.outer and not _is_module(group.outer.holder):
+                group.outer.has_resource = True
         self._groups += [group for group in groups if group.parts and not (group.is_library and group.has_resource)]
 
     def _is_librarys(self, cls: type) -> bool:
@@ -172,7 +188,7 @@ class Snapshot:
         return not (is_own_model or is_programs(cls.__module__) or issubclass(cls, tuple(STORES)))
 
     def _has_attributes(self, cls: type) -> bool:
-        if issubclass(cls, tuple | Tensor | ModuleType):
+        if issubclass(cls, tuple | Tensor | ModuleType | logging.Filterer):
             return False
         return (kind := self._kinds[cls]).may_be_model or kind.is_record or issubclass(cls, torch.optim.Optimizer)
 
@@ -240,21 +256,22 @@ class Snapshot:
         """Those that can be undone, and by name those that must stand. `in_use` is what other threads may change."""
         with torch._C.DisableTorchFunction():
             found = [(group, saved) for group in self._groups for saved in group.parts if saved.has_changed()]
-        # An optimizer's state goes back with the weights that it stepped.
-        plain = [(g, saved) for g, saved in found if not issubclass(type(g.owner), nn.Module | torch.optim.Optimizer)]
-        used = in_use() if plain else ()
-        standing = {group for group, s in found if group.has_resource or (type(s) is SavedStore and not s.is_local)}
-        standing |= {g for g, s in plain if id(s.thing) in used or id(g.holder) in used or self._has_opened(g, s)}
-        undone = [Change(group.owner, saved) for group, saved in found if group not in standing]
         for owner, containers in self._empty:
             if any(containers):
-                undone += [Change(owner, SavedItems(thing, was_empty=True)) for thing in containers if thing]
+                found += [(_Group(owner, owner), SavedItems(thing, was_empty=True)) for thing in containers if thing]
+        plain = [(group, saved) for group, saved in found if group.is_data(saved)]
+        used = in_use() if plain else ()
+        standing = {group for group, s in found if group.has_resource or (type(s) is SavedStore and not s.is_local)}
+        standing |= {g for g, s in plain if id(s.thing) in used or id(g.holder) in used}
+        opened = {g for g, s in plain if not _is_module(g.owner) and self._has_opened(g, s)}
+        standing |= {group for group in opened if not group.is_library}  # A library's has only set up its client.
+        undone = [Change(group.owner, saved) for group, saved in found if group not in standing and group not in opened]
         return undone, {group.name_of(saved): Change(group.owner, saved) for group, saved in found if group in standing}
 
     def _has_opened(self, group: _Group, saved: Saved) -> bool:
         """An object that has gained a connection must go on knowing of it."""
         trial = Snapshot(self._kinds, ())
-        trial._room = dict.fromkeys(self._room, 0)
+        trial._room, trial._seen = dict.fromkeys(self._room, 0), dict.fromkeys(self._seen)
         with torch._C.DisableTorchFunction():
             trial._add_value(None, saved.gained(), [])
         return any(g and g.has_resource and (group.is_library or g.holder is None) for g in trial._seen.values())

@@ -15,10 +15,9 @@ from graphprof.discovery.kinds import Kinds
 from graphprof.meters.dispatch import before_write, unwatched
 from graphprof.oneshot.modes import overrides_train, set_flag, switch
 from graphprof.oneshot.randomness import rewinding
-from graphprof.oneshot.saved import Saved, SavedItems, restore_all
+from graphprof.oneshot.saved import Saved, restore_all
 from graphprof.oneshot.snapshot import Change, Snapshot
 from graphprof.oneshot.threads import OtherThreads
-from graphprof.oneshot.variables import is_programs, variables_of
 from graphprof.tracing.objects import ref
 
 
@@ -31,12 +30,11 @@ class Keeper:
         self._flags: list[tuple[nn.Module, bool]] = []
         self._switched: list[tuple[nn.Module, bool]] = []
         self._others, self._lock = OtherThreads(), threading.RLock()
+        self._others.note_reach()
         self.original = Snapshot(self._kinds, ignored)
         self.start: Snapshot | None = None  # What each run starts from.
         self._trial: Snapshot | None = None
         self._temporary: Keeper | None = None
-        self._variables: dict[int, Saved] = {}  # The program's containers that the models' code names, by id.
-        self.spoiled: list[Saved] = []  # Those of them that a run leaves its input or its answer in.
 
     def add(self, models: Iterable[object]) -> None:
         with self._lock, unwatched():
@@ -46,24 +44,6 @@ class Keeper:
             self._set_mode([model for model in new if issubclass(type(model), nn.Module)])
             for snapshot in filter(None, (self.start, self._trial)):
                 snapshot.add(new)
-            self._add_variables(new)
-
-    def _add_variables(self, models: list[object]) -> None:
-        modules = {type(model): model for model in models if issubclass(type(model), nn.Module)}  # One of each class.
-        searched = [module for cls, module in modules.items() if is_programs(cls.__module__)]
-        searched += [model for model in models if type(model) not in modules]
-        for _, thing, _ in variables_of(searched, self._kinds):
-            if id(thing) not in self._variables and not self.original.covers(thing):
-                self._variables[id(thing)] = SavedItems(thing)
-
-    def changed_variables(self) -> list[Change]:
-        """Only the `spoiled` ones go back. An import may have filled a registry, and will not run again."""
-        return [Change(None, saved) for saved in self._changed_by_us(self._variables.values())]
-
-    def _changed_by_us(self, variables: Iterable[Saved]) -> list[Saved]:
-        changed = [saved for saved in variables if saved.has_changed()]
-        used = self._others.in_use() if changed else ()
-        return [saved for saved in changed if id(saved.thing) not in used]
 
     def add_temporary(self, models: Iterable[object]) -> None:
         """For models that may have been made for one run, which must not be kept alive past `release_temporary`."""
@@ -122,17 +102,21 @@ class Keeper:
         finally:
             self._trial = None
 
+    def is_shared(self) -> bool:
+        """Whether another thread has one of the models at hand."""
+        return self._others.hold(self._models.values())
+
     def changes(self, snapshot: Snapshot) -> list[Change]:
         return snapshot.changes(self._others.in_use)[0]
 
     def standing(self) -> dict[str, Change]:
         """The changes that will not be undone, because of a connection or because another thread may have made them."""
-        has_plain = not all(issubclass(type(model), nn.Module) for model in self._models.values())
-        return self.original.changes(self._others.in_use)[1] if has_plain else {}
+        may_stand = self.original.has_plain_models or threading.active_count() > 1 or self._others.ran()
+        return self.original.changes(self._others.in_use)[1] if may_stand else {}
 
     def restore(self, snapshot: Snapshot) -> list[Saved]:
         """Gives what had changed."""
-        changed = [change.saved for change in self.changes(snapshot)] + self._changed_by_us(self.spoiled)
+        changed = [change.saved for change in self.changes(snapshot)]
         restore_all(changed)
         return changed
 

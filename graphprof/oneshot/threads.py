@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+import contextvars
 import gc
 import io
 import logging
 import sys
 import threading
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from graphprof.discovery.adapters import package_of
 from graphprof.discovery.captured import captured
 from graphprof.meters.elsewhere import time_run
 from graphprof.oneshot.variables import is_programs
+from graphprof.tracing.frames import other_frames
 from graphprof.tracing.objects import SCALARS, state_of
 
 _MOST_REACHED = 20_000
 _THREAD_INTERNALS = ("_invoke_excepthook", "_stderr")  # In a notebook these lead to every variable, as streams do.
+_KERNEL = ("IPython", "ipykernel")  # Its objects do too, but its threads leave the variables alone.
 
 
-class _Everything:
+class Reach:
+    """The ids of the objects that some threads can get at. If there was no end to them, any object counts."""
+
+    def __init__(self, found: Iterable[int] = (), *, is_endless: bool = False) -> None:
+        self.found, self.is_endless = set(found), is_endless
+
     def __contains__(self, key: object) -> bool:
-        return True
+        return self.is_endless or key in self.found
 
 
 def _module(frame: FrameType) -> str:
@@ -39,12 +50,6 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _other_frames() -> dict[int, FrameType]:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # It would hold itself, and so all its callers' variables.
-    return frames
-
-
 def _time_run(thread: threading.Thread) -> object:
     """Where the system does not tell, it is always new."""
     return time_run(f"self/task/{thread.native_id}") or object()
@@ -57,12 +62,22 @@ class OtherThreads:
     """
 
     def __init__(self) -> None:
-        self._before = _other_frames()
+        self._before = other_frames()
         doubtful = {at for at, frame in self._before.items() if not _is_standard(frame)}
         self._times = {thread: _time_run(thread) for thread in threading.enumerate() if thread.ident in doubtful}
+        self._reach: dict[int, Reach] = {}
+
+    def note_reach(self) -> None:
+        """Before a run. A thread keeps no trace of a job, or of a callback, once that is done."""
+        self._reach = {thread: _reach_of([top]) for thread, top in self._before.items()}
+
+    def hold(self, things: Iterable[object]) -> bool:
+        """Whether one of them was seen to reach any of these."""
+        ids = set(map(id, things))
+        return any(not ids.isdisjoint(reach.found) for reach in self._reach.values())
 
     def _active(self) -> list[tuple[int, FrameType]]:
-        now = _other_frames()
+        now = other_frames()
         idle = {thread.ident for thread, before in self._times.items() if _time_run(thread) == before}
         return [
             (thread, frame)
@@ -74,41 +89,48 @@ class OtherThreads:
     def ran(self) -> bool:
         return bool(self._active())
 
-    def _of_the_program(self) -> list[tuple[int, FrameType]]:
-        """Leaves out the threads that libraries keep for themselves, as a notebook's kernel does."""
-        started = [(thread, top) for thread, top in _other_frames().items() if thread not in self._before]
-        return [
-            (thread, top)
-            for thread, top in self._active() + started
-            if thread == threading.main_thread().ident or any(is_programs(_module(frame)) for frame in _stack(top))
-        ]
+    def _started(self) -> list[tuple[int, FrameType]]:
+        return [(thread, top) for thread, top in other_frames().items() if thread not in self._before]
 
     def ran_the_program(self) -> bool:
-        return bool(self._of_the_program())
+        """Leaves out the threads that libraries keep for themselves, as a notebook's kernel does."""
+        return any(_is_the_programs(*one) for one in self._active() + self._started())
 
-    def in_use(self) -> Container[int]:
-        """The ids of the objects that the program's threads may have changed.
+    def in_use(self) -> Reach:
+        """The objects that other threads may have changed. A server's is in no code of the program's.
 
-        That is any object if the main thread has run, or a new thread: whoever started it must go on knowing of it.
+        That is any object if the main thread has run, or if the runs left a thread: its starter must go on knowing.
         """
-        active = self._of_the_program()
-        if any(thread == threading.main_thread().ident or thread not in self._before for thread, _ in active):
-            return _Everything()
-        frames = {frame for _, top in active for frame in _stack(top) if _module(frame) != "threading"}
-        own = [frame for frame in frames if is_programs(_module(frame))]
-        named = [frame.f_globals.get(name) for frame in own for name in frame.f_code.co_names]
-        return _reachable([*named, *(value for frame in frames for value in list(frame.f_locals.values()))])
+        active, started = self._active(), self._started()
+        threads = {thread for thread, _ in active}
+        if threading.main_thread().ident in threads or (not active and any(_is_the_programs(*s) for s in started)):
+            return Reach(is_endless=True)
+        # A pool's worker comes back to the same call after each job.
+        threads |= {thread for thread, top in self._before.items() if _module(top) == ThreadPoolExecutor.__module__}
+        reaches = [_reach_of([top for _, top in active + started]), *(self._reach[thread] for thread in threads)]
+        return Reach(chain(*(one.found for one in reaches)), is_endless=any(one.is_endless for one in reaches))
 
 
-def _reachable(things: list[object]) -> Container[int]:
+def _is_the_programs(thread: int, top: FrameType) -> bool:
+    return thread == threading.main_thread().ident or any(is_programs(_module(frame)) for frame in _stack(top))
+
+
+def _reach_of(tops: Iterable[FrameType]) -> Reach:
+    frames = {frame for top in tops for frame in _stack(top)}
+    own = [frame for frame in frames if is_programs(_module(frame))]
+    named = [frame.f_globals.get(name) for frame in own for name in frame.f_code.co_names]
+    return _reachable([*named, *(value for frame in frames for value in list(frame.f_locals.values()))])
+
+
+def _reachable(things: list[object]) -> Reach:
     reached = {id(thing): thing for thing in things}
     for thing in things:
         new = {id(part): part for part in _parts(thing) if type(part) not in SCALARS and id(part) not in reached}
         reached |= new
         things += new.values()
         if len(things) > _MOST_REACHED:
-            return _Everything()
-    return set(reached)
+            break
+    return Reach(reached, is_endless=len(things) > _MOST_REACHED)
 
 
 def _parts(thing: Any) -> Iterable[object]:
@@ -120,6 +142,7 @@ def _parts(thing: Any) -> Iterable[object]:
     if issubclass(cls, ModuleType | type):
         module = state_of(thing).get("__name__") if issubclass(cls, ModuleType) else thing.__module__
         return gc.get_referents(thing) if is_programs(module) else ()
-    if issubclass(cls, threading.Thread):
+    if issubclass(cls, threading.Thread) and package_of(cls) not in _KERNEL:
         return [cls, *(value for name, value in list(vars(thing).items()) if name not in _THREAD_INTERNALS)]
-    return () if issubclass(cls, io.IOBase | logging.Logger | FrameType) else gc.get_referents(thing)
+    leads_nowhere = issubclass(cls, io.IOBase | logging.Logger | FrameType | contextvars.Context)
+    return () if leads_nowhere or package_of(cls) in _KERNEL else gc.get_referents(thing)

@@ -43,6 +43,11 @@ def _macs(meterings: Meterings) -> int:
     return sum(op.macs for metering in meterings.values() for op in metering.ops)
 
 
+def _prompts(meterings: Meterings) -> int:
+    """In tokens. They show a growing conversation where no op does, as with a remote model."""
+    return max((metering.generations.prompt_tokens for metering in meterings.values()), default=0)
+
+
 def _is_entered_otherwise(model: object) -> bool:
     """Whether one of its methods is running."""
     frame = inspect.currentframe()
@@ -102,7 +107,8 @@ class MeteredRuns:
 
     def _repeats_the_first(self, later: Meterings) -> bool:
         first = _macs(self._first)
-        return first * (1 - _SET_UP_SHARE) <= _macs(later) <= first and self._calls(later) == self._calls(self._first)
+        is_alike = self._calls(later) == self._calls(self._first) and _prompts(later) == _prompts(self._first)
+        return is_alike and first * (1 - _SET_UP_SHARE) <= _macs(later) <= first
 
     def _catch_up(self) -> None:
         self._attachment.catch_up()
@@ -114,7 +120,6 @@ class MeteredRuns:
             stack.callback(when_weights_are_made(self._note_weights))
             self._first = kept = self._meter(0)
         self._check_for_an_old_answer()
-        self._clean_variables()
         found = any(node.model() is not None for node in self._attachment.catalog.nodes[self._known_nodes :])
         if self._keeper.original.has_lazy_parameters or (found and self._first_is_unlike_the_rest):
             self._catch_up()
@@ -141,17 +146,11 @@ class MeteredRuns:
         self._keeper.begin()
         self._first = self._meter(0)
         self._check_for_an_old_answer()
-        self._clean_variables()
         self._choose_start(keys)
         standing = self._keeper.standing().items()
-        caches = {id(change.saved.thing): name for name, change in standing if keys.is_cache(change, self._is_model)}
-        caches |= {key: name for key, name in keys.caches_in(self._stages()).items() if key not in before}
-        self._hidden_caches = list(caches.values())
-
-    def _clean_variables(self) -> None:
-        if changes := self._keeper.changed_variables():
-            self._keeper.spoiled = CacheKeys(self._first_input).take_out_answers(changes, self._is_model)
-            self._note(self._keeper.spoiled)
+        caches = {name.rpartition(".")[2]: name for name, change in standing if keys.is_cache(change, self._is_model)}
+        caches = {name: name for name, _ in keys.caches_in(self._stages()) - before} | caches
+        self._hidden_caches = sorted(caches.values())
 
     def _check_for_an_old_answer(self) -> None:
         """The program may have run this input before, and so no torch model has run now."""
@@ -159,7 +158,7 @@ class MeteredRuns:
         if _macs(self._first) or any(nodes[keys[path].node].is_module for path in self._first):
             return
         if any(node.is_module for node in nodes):
-            for name in CacheKeys(self._first_input).caches_in(self._stages()).values():
+            for name, _ in CacheKeys(self._first_input).caches_in(self._stages()):
                 text = f"No torch model ran, and {name} has an entry for this input: empty it, or pass a new input."
                 self._attachment.gaps.add(Gap("cached_answer", nodes[0].name, text, ("compute", "memory"), ("time",)))
 
@@ -258,9 +257,12 @@ class MeteredRuns:
     def _gap(self, last: Meterings) -> Gap:
         before, after, unit = _macs(self._first), _macs(last), "MACs"
         if before == after:
+            before, after, unit = _prompts(self._first), _prompts(last), "prompt tokens"
+        if before == after:
             before, after, unit = self._calls(self._first).total(), self._calls(last).total(), "calls of stages"
         text = (
-            f"The same input took {before:,} {unit} in the first run and {after:,} in the last, as with a cache or "
-            f"sampling, so the times may not be those of the first run, whose work is counted: {self._remedy()}."
+            f"The same input took {before:,} {unit} in the first run and {after:,} in the last, as with a cache, "
+            "a conversation or sampling, so the times may not be those of the first run, whose work is counted: "
+            f"{self._remedy()}."
         )
         return Gap("changing_work", "", text, estimates=("time",))
