@@ -22,7 +22,7 @@ _TALL, _NARROWEST_NAME = 34, 20
 _TYPE = re.compile(r" \(\w+( x\d+)?\)")
 # Of the columns that nobody asked for, these give way, the least needed first.
 _SPARE = (
-    *("caller", "location"),
+    *("caller", "location", "prompt_tokens", "new_tokens", "prefill_s", "decode_s"),
     *("throughput", "items_per_s_ratio", "output_shape", "input_shape", "device", "param_bytes", "macs_ratio"),
     *("peak_bytes", "speedup", "total_s", "p95_s", "calls", "params_pct", "flops_pct", "net_pct", "p50_s", "params"),
 )

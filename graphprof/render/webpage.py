@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from importlib.resources import files
 from string import Template
 
 from graphprof import findings
 from graphprof.core.metrics import METRICS
 from graphprof.core.totals import Results
-from graphprof.render.html import headline, text
+from graphprof.render.html import headline, html_table, text
 from graphprof.render.page_data import page_data
 from graphprof.views import footer
 from graphprof.views.arrows import marked_route
 from graphprof.views.captions import MADE_UP
+from graphprof.views.request import Request
 from graphprof.views.stages import Outline
+from graphprof.views.style import Style
+from graphprof.views.tables import make_grid
 from graphprof.views.units import SIGNS, human
 
 _SCRIPTS = ["common", "shares", "chart", "timeline", "graph", "flame", "folds", "table", "controls"]
@@ -27,7 +31,7 @@ _HEADLINES = [
     ("peak_bytes", "Peak, without weights", "B"),
     ("footprint_bytes", "Footprint, with weights", "B"),
 ]
-_LATENCIES = 4
+_LATENCIES, _WHY_ROWS = 4, 8
 _CRITICAL = "Calls overlap here, so time is <b>critical</b> time: only what the run waited for."
 
 
@@ -42,6 +46,7 @@ def webpage(results: Results) -> str:
         gaps="".join(f"<li>{text(line)}</li>" for line in footer.gaps(analysis)),
         cards="".join(f"<div><b>{text(figure)}</b>{text(label)}</div>" for figure, label in _cards(results)),
         made_up=MADE_UP if recording.made_up_input else "",
+        why="".join(_why(results)),
         critical=_CRITICAL if analysis.overlaps else "",
         route=marked_route(analysis),
         notes="".join(f"<li>{text(line)}</li>" for line in [*footer.figures(results), machine] if line),
@@ -50,6 +55,20 @@ def webpage(results: Results) -> str:
         # No name can close the script element that holds it.
         data=json.dumps(page_data(analysis, outline.selection), separators=(",", ":")).replace("<", "\\u003c"),
     )
+
+
+def _why(results: Results) -> Iterator[str]:
+    """The costliest ops and functions of the explained runs."""
+    analysis = results.analysis
+    views = {
+        "Ops": any(found.ops for found in analysis.explanations) and Request("ops", fold=True),
+        "Python and waiting": analysis.timed and any(f.samples for f in analysis.explanations) and Request("python"),
+    }
+    for title, request in views.items():
+        if request:
+            grid = make_grid(results, request._replace(max_rows=_WHY_ROWS), Style())
+            table = html_table(grid._replace(footer=()))
+            yield f'<section><header><h2>{title}</h2></header><div class="panel">{table}</div></section>'
 
 
 def _cards(results: Results) -> list[tuple[str, str]]:

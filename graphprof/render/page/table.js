@@ -34,7 +34,7 @@ function drawRow(body, row, position) {
 }
 
 function drawRows() {
-  const body = $("tbody");
+  const body = $("#scroller tbody");
   const scrolled = scroller.scrollTop;
   const first = (firstDrawn = firstToDraw());
   const shown = printing ? listed : listed.slice(first, first + ROWS_DRAWN);
@@ -89,7 +89,7 @@ function drawHeader() {
   let sum = 0;
   [{ header: "Name", isText: true }, ...data.columns].forEach(({ header, isText }, index) => {
     const column = index - 1;
-    const cell = add($("thead tr"), "th", { role: "columnheader", class: isText ? "text" : "" });
+    const cell = add($("#scroller thead tr"), "th", { role: "columnheader", class: isText ? "text" : "" });
     if (index) {
       const width = rows.reduce((most, row) => Math.max(most, row.cells[column].length), header.length + 0.5) + 1.5;
       cell.style.setProperty("--width", `${width}ch`);
@@ -104,7 +104,7 @@ function drawHeader() {
       relist();
     };
   });
-  $("table").style.setProperty("--figures", `${sum}ch`);
+  $("#scroller table").style.setProperty("--figures", `${sum}ch`);
 }
 
 function openWhere(test) {
