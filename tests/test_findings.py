@@ -249,7 +249,11 @@ def generator(**figures):
             [("lm.decoder", "compute", 28), ("lm.encoder", "memory", 12)],
         ),
         ({"weights": 22, "overhead": 66}, "the overhead", [("lm.decoder", "overhead", 21), ("lm", "memory", 19)]),
-        ({"compute": 88}, "compute: each step has 4", [("lm.decoder", "compute", 28), ("lm.encoder", "memory", 12)]),
+        (
+            {"compute": 88},
+            "compute: each step does 4 MACs in 30.0 ms",
+            [("lm.decoder", "compute", 28), ("lm.encoder", "memory", 12)],
+        ),
     ],
 )
 def test_decoding_is_one_finding_with_all_of_its_time(figures, words, rest):
@@ -290,7 +294,16 @@ def test_a_layer_that_is_named_by_a_number_gets_its_type():
 
 def test_the_prefill():
     prompt = Generations(counted=1, local=1, followed=1, prefill_ns=90 * MS)
-    assert "the prefill is 90% of its time" in made_up(Call("lm", compute=100, generations=prompt)).findings[0].text
+    for takes, remedy in {"int64[1, 900]": "A shorter prompt", "float32[1, 80, 3000]": "A smaller model"}.items():
+        (finding,) = made_up(Call("lm", compute=100, generations=prompt, takes=takes)).findings
+        assert f"the prefill is 90% of its time. {remedy}" in finding.text
+
+
+def test_a_function_with_only_part_of_the_time_is_told_with_its_share():
+    recording = made_up(Call("net", python=80, compute=20))._recording
+    samples = tuple(Sample(name, "a.py", 1, python_ns=ms * MS, count=30) for name, ms in (("f", 50), ("g", 30)))
+    path = replace(recording.paths[0], explanation=replace(recording.paths[0].explanation, samples=samples))
+    assert "the most (50% of the latency) in f " in graphprof.Report(replace(recording, paths=(path,))).findings[0].text
 
 
 INDEPENDENT = Patterns(independent_loops=1)
@@ -422,6 +435,39 @@ def test_the_page_opens_with_them(report, browser, tmp_path):
     report.save(tmp_path / "report.html")
     shown = browser((tmp_path / "report.html").as_uri(), lambda page: page.locator("#answer li").all_inner_texts())
     assert shown == [finding.text for finding in report.findings]
+
+
+def test_the_page_of_an_explained_report_has_its_ops_and_functions(report, browser, tmp_path):
+    def first_cells(page):
+        return [page.locator(f"#why table >> nth={at}").locator("td").first.inner_text() for at in (0, 1)]
+
+    report.save(tmp_path / "report.html")
+    assert browser((tmp_path / "report.html").as_uri(), first_cells) == ["mm", "recv"]
+    assert "<h2>Ops" not in made_up(Call("net", compute=9), explained=False).render("page")
+    assert "<h2>Ops" not in made_up(Call("net", waiting=9)).render("page")
+
+
+def explained_and_timed(call, timed_ms):
+    recording = made_up(call)._recording
+    ns = timed_ms * MS
+    return graphprof.Report(replace(recording, paths=(replace(recording.paths[0], timing=Timing(1, 0, *[ns] * 4)),)))
+
+
+@pytest.mark.parametrize(("timed_ms", "op_s", "roof_pct"), [(50, 0.05, 80), (200, 0.08, 50)])
+def test_op_times_never_exceed_the_latency(timed_ms, op_s, roof_pct):
+    table = explained_and_timed(Call("net", compute=80), timed_ms).table("ops").to_dict()
+    assert (table["time_s"], table["roof_pct"]) == (pytest.approx([op_s]), pytest.approx([roof_pct]))
+
+
+def test_the_samplers_cost_comes_out_of_python_and_not_of_a_sleep():
+    totals = explained_and_timed(plain("app", python=55, waiting=50), 100).totals
+    assert (totals.python_s, totals.wait_s) == (0.05, 0.05)
+
+
+def test_a_roofline_without_ops_says_so():
+    pytest.importorskip("matplotlib")
+    with pytest.raises(ValueError, match="ran no torch op"):
+        made_up(Call("net", waiting=9)).plot("roofline")
 
 
 def test_findings_come_first_for_people(report):

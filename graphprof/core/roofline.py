@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from math import ceil
 from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import astuple, replace
 
 from graphprof.core.record import Record, add_up
-from graphprof.core.recording import OpCount, OpTime, Path, Roof
+from graphprof.core.recording import Explanation, OpCount, OpTime, Path, Roof
 
 Cause = Literal["compute", "memory", "overhead", "python", "waiting"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
@@ -24,6 +25,7 @@ _LAYER_NS = 10_000  # About what the Python in a call of a torch module costs, o
 _FAR = 10  # An op that takes this many times what it needs is held back by something else.
 # The margin is wider for a call's fixed cost, and where the page faults of a large new result add to writing it.
 _VERY_FAR, _LARGE_BYTES = 30, 8 << 20
+_SAMPLING = 0.15  # The most of the time in Python that is put down to the sampler's interruptions.
 _SAME_MACHINE = 1.5  # Two measurements of one machine's roof differ by less than this factor.
 # Products whose result is in another dtype than their arithmetic.
 _INT8 = re.compile(r"quantized[._](?!.*fp16).*|onednn\.q.*|_int_mm|bitsandbytes\.int8_.*|torchao\.int_.*")
@@ -105,6 +107,24 @@ def _agreed(roofs: Sequence[Roof]) -> Roof | None:
     return None
 
 
+def as_timed(path: Path) -> Explanation:
+    """Explained calls that took longer than the timed ones are cut down to those, and their Python first.
+
+    Where the timed calls took longer, they waited for a processor or were cold, which is no op's time.
+    """
+    found, timing = path.explanation, path.timing
+    if not (found.calls and timing.calls):
+        return found
+    whole, timed = found.op_ns + found.python_ns + found.wait_ns, timing.net_ns * found.calls / timing.calls
+    if not 0 < timed < whole:
+        return found
+    sampling = min(whole - timed, _SAMPLING * found.python_ns)
+    part = timed / (whole - sampling)
+    op_ns, python_ns, wait_ns = (round(part * ns) for ns in (found.op_ns, found.python_ns - sampling, found.wait_ns))
+    ops = tuple(replace(op, ns=ceil(part * op.ns)) for op in found.ops)
+    return replace(found, op_ns=op_ns, python_ns=python_ns, wait_ns=wait_ns, ops=ops)
+
+
 def split_path(path: Path, roofs: Roofs, layer_calls: int = 0, has_unseen_kernels: bool = False) -> Split:
     """How the net time of all the path's explained calls divides. `layer_calls` are its own and those that it made.
 
@@ -117,7 +137,7 @@ def split_path(path: Path, roofs: Roofs, layer_calls: int = 0, has_unseen_kernel
 
 
 def _as_measured(path: Path, roofs: Roofs) -> Split:
-    explanation, ops = path.explanation, split_ops(path, roofs)
+    explanation, ops = as_timed(path), split_ops(path, roofs)
     if ops:  # Their own times may add up to more than `op_ns`, as on several threads.
         in_ops = add_up([op.split for op in ops]).scaled_to(explanation.op_ns)
         return replace(in_ops, python=in_ops.python + explanation.python_ns, waiting=explanation.wait_ns)
@@ -132,7 +152,7 @@ def split_ops(path: Path, roofs: Roofs) -> list[OpSplit]:
     for op in _counted(path):
         counts.setdefault(op.name, []).append(op)
     scale = path.explanation.calls / path.metering.calls if path.metering.calls > 0 else 0
-    return [_split_op(timed, counts.get(timed.name, ()), scale, roofs) for timed in path.explanation.ops]
+    return [_split_op(timed, counts.get(timed.name, ()), scale, roofs) for timed in as_timed(path).ops]
 
 
 def _counted(path: Path) -> list[OpCount]:

@@ -15,7 +15,7 @@ from graphprof.core.forest import Forest
 from graphprof.core.graph import Dag, Edge
 from graphprof.core.record import add_up
 from graphprof.core.recording import NO_PARENT, Explanation, OpCount, Recording
-from graphprof.core.roofline import Roofs, Split, moved_bytes, split_path
+from graphprof.core.roofline import Roofs, Split, as_timed, moved_bytes, split_path
 from graphprof.core.runs import run_starters
 from graphprof.core.weights import WeightSums, owned_params
 
@@ -79,7 +79,7 @@ class Sums:
         self.node_of = [path.node for path in recording.paths]
         self.timings = [path.timing for path in recording.paths]
         self.meterings = [path.metering for path in recording.paths]
-        self.explanations = [path.explanation for path in recording.paths]
+        self.explanations = [as_timed(path) for path in recording.paths]
         self.calls = [timing.calls for timing in self.timings]
         self.total_ns = [timing.total_ns for timing in self.timings]
         self.metered_calls = [metering.calls for metering in self.meterings]

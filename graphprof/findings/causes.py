@@ -61,7 +61,10 @@ def _compute(case: Case) -> tuple[str, str]:
     if largest.roof and usual and (slower := usual.macs_per_s / largest.roof.macs_per_s) >= _SLOW_DTYPE:
         return evidence, f"That peak is {slower:.0f} times lower than float32's, so float32 usually helps"
     if prefill := case.prefill():
-        return f"{evidence}; {prefill}", "A shorter prompt, or a cache of its fixed start, usually helps"
+        evidence += f"; {prefill}"
+        # An image or a sound has a fixed size, however short the prompt is.
+        if not any("float" in case.latency.paths[path].metering.input_shape for path in case.place.stage.paths):
+            return evidence, "A shorter prompt, or a cache of its fixed start, usually helps"
     return evidence, "A smaller model or input, quantization or faster hardware usually helps"
 
 
@@ -86,7 +89,11 @@ def _overhead(case: Case) -> tuple[str, str]:
 
 def _hot_spot(case: Case, waiting: bool) -> str:
     spot = hottest(case.latency.analysis, case.place.paths, waiting)
-    return f", with the most in {spot.describe()}" if spot else ""
+    if spot is None:
+        return ""
+    pct = 100 * spot.critical_ns / (case.latency.analysis.root_ns or 1)
+    part = f" ({pct:.0f}% of the latency)" if pct < NEARLY_ALL * case.share else ""
+    return f", with the most{part} in {spot.describe()}"
 
 
 def _python(case: Case) -> tuple[str, str]:

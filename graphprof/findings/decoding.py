@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from graphprof.core import generation
 from graphprof.core.analysis import Share
 from graphprof.core.roofline import Cause
-from graphprof.findings.latency import LEAST_PCT, MOST, MUCH, NO_ROOF, Finding, Latency, of_roof
+from graphprof.findings.latency import LEAST_PCT, MOST, MUCH, Finding, Latency, of_roof
 from graphprof.views.units import human
 
-_OF_SMALL_STEPS, _OF_LARGE_STEPS = ["memory", "overhead", "python"], ["compute", NO_ROOF]
+_OF_SMALL_STEPS = ("memory", "overhead", "python")
 
 
 def decoding(latency: Latency) -> Iterator[Finding]:
@@ -31,10 +31,9 @@ def decoding(latency: Latency) -> Iterator[Finding]:
         traffic = f"moves {human(moved, 'B')} in {human(step_s, 's')}"
         traffic += of_roof(100 * moved / step_s / roof.bytes_per_s, roof.given, "bandwidth") if roof else ""
         cause: Cause
-        first, then = _OF_SMALL_STEPS, _OF_LARGE_STEPS
-        if latency.left(paths, first) < MOST * pct:
-            first, then = then, first
-            cause, evidence = "compute", f"bound by compute: each step has {macs:,.0f} MACs in {human(step_s, 's')}"
+        if are_large := latency.left(paths, _OF_SMALL_STEPS) < MOST * pct:  # Then they are like the prefill.
+            work = f"does {human(macs, 'amount')} MACs in {human(step_s, 's')}"
+            cause, evidence = "compute", f"bound by compute: each step {work}"
             remedy = "A KV cache, fewer beams or a smaller model usually helps"
         elif latency.left(paths, ["memory"]) >= latency.left(paths, ["overhead"]):
             cause, evidence = "memory", f"bound by memory: each step reads the weights again, and {traffic}"
@@ -42,8 +41,8 @@ def decoding(latency: Latency) -> Iterator[Finding]:
         else:
             cause, evidence = "overhead", f"bound by the overhead of small ops: each step {traffic}"
             remedy = "A larger batch, or a static cache with torch.compile, usually helps"
-        share = latency.take(paths, first, pct)
-        share += latency.take(paths, then, pct - share)
+        share = 0 if are_large else latency.take(paths, _OF_SMALL_STEPS, pct)
+        share += latency.take(paths, most=pct - share)
         name = latency.name(generator.top[0])
         yield Finding(name, cause, share, f"{name}: {latency.words(share)} is decoding, {evidence}. {remedy}.")
 

@@ -80,7 +80,7 @@ def _can_be_placed(op: OpSplit) -> bool:
 
 def _why_empty(results: Results, ops: Sequence[OpSplit]) -> str:
     if not ops:
-        return _NO_TIMES
+        return "the explained calls ran no torch op to plot" if results.analysis.explained else _NO_TIMES
     if not results.analysis.metered:
         return "a roofline needs the counts of ops: run the model inside profiler.metering() too"
     if any(results.analysis.roofs.of(roof.device, roof.dtype) is None for roof in results.recording.roofs):
