@@ -29,7 +29,7 @@ class Variant:
 
     def __post_init__(self) -> None:
         for id in METRICS if self.runs else ():
-            self._put_mean(id, [run.totals[id] for run in self.runs])
+            self._put_mean(id, [_figure(run, id) for run in self.runs])
             self.marks[id] = mark_of_sum(run.totals.bounds.get(id, "") for run in self.runs)
             self.marks[sd_id(id)] = self.marks[id] and "estimate"
         for id, value in self.quoted.items():
@@ -69,6 +69,12 @@ class Variant:
             self.figures[sd_id(column)] = (sum((value - mean) ** 2 for value in values) / (len(values) - 1)) ** 0.5
         else:
             self.figures[column] = None if None in values else first if len(set(values)) == 1 else "various"
+
+
+def _figure(results: Results, id: str) -> Cell:
+    """Reports differ in how many runs they have, so a time that adds up over runs is compared for one."""
+    value, runs = results.totals[id], results.recording.runs
+    return value / runs if value and runs and METRICS[id].over_runs and METRICS[id].unit == "s" else value
 
 
 def is_number(value: Cell) -> bool:
