@@ -10,7 +10,7 @@ from graphprof.core.audit import Audit
 from graphprof.core.durations import Durations, pool
 from graphprof.core.items import Items
 from graphprof.core.marks import Mark, Marks
-from graphprof.core.recording import Figures, Metering, OpCount, Recording, Timing
+from graphprof.core.recording import Figures, Generations, Metering, OpCount, Recording, Timing
 from graphprof.core.sums import Cost, Sums
 from graphprof.core.weights import Size, total_sizes
 
@@ -26,6 +26,10 @@ class Analysis(Sums):
     @cached_property
     def items(self) -> Items:
         return Items(weakref.proxy(self))
+
+    @cached_property
+    def generates(self) -> bool:
+        return not {Generations()}.issuperset(part.generations for part in (*self.timings, *self.meterings))
 
     @cached_property
     def whole(self) -> Share:

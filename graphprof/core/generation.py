@@ -52,6 +52,8 @@ def ratio(part: str, whole: str, *sources: Callable[[Share], Generations], scale
     """Of two fields, from the first of the sources that has any. By default those are the timed and metered runs."""
 
     def formula(share: Share) -> float | None:
+        if not share.analysis.generates:
+            return None
         for source in sources or (timed, metered):
             if total := getattr(record := source(share), whole):
                 quotient, rest = divmod(amount := getattr(record, part) * scale, total)
@@ -67,6 +69,8 @@ def seconds(part: str, whole: str) -> Formula:
 
 
 def tokens_per_s(share: Share) -> float | None:
+    if not share.analysis.generates:
+        return None
     record = timed(share)
     decode_ns = record.decode_ns - record.uncounted_ns
     return record.decoded_tokens * 1e9 / decode_ns if record.decoded_tokens and decode_ns > 0 else None

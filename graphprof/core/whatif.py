@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from graphprof.core.analysis import Analysis
-from graphprof.core.recording import NO_PARENT, Run, Track
-from graphprof.core.waits import WAIT_TRACK, whole_speeds
+from graphprof.core.critical import critical_below
+from graphprof.core.recording import NO_PARENT, WAIT_TRACK, Run, Track
 
 
 def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
@@ -38,11 +38,18 @@ def what_if(analysis: Analysis, speedups: Mapping[str, float]) -> float:
         after = math.fsum(cost.critical_ns / speed for cost, speed in zip(analysis.own, speeds, strict=True))
     elif timeline:
         before = sum(run.duration_ns for run in timeline)
-        wait_speeds = whole_speeds(analysis, speeds)
+        wait_speeds = _whole_speeds(analysis, speeds)
         after = math.fsum(_replay(run, speeds, wait_speeds) for run in timeline)
     else:
         raise ValueError("calls overlap, so what_if needs kept runs, and this report has none: see keep_runs")
     return latency_ns / 1e9 * after / before if before else 0.0
+
+
+def _whole_speeds(analysis: Analysis, speeds: list[float]) -> list[float]:
+    """How much faster each path is with all that it calls. A wait for a shared call shrinks by as much."""
+    scaled = (round(cost.critical_ns / speed) for cost, speed in zip(analysis.own, speeds, strict=True))
+    times = zip(critical_below(analysis), analysis.call_tree.sum_below(scaled), speeds, strict=True)
+    return [old / new if new else math.inf if old else own for old, new, own in times]
 
 
 def _has_producer(run: Run, analysis: Analysis) -> bool:
