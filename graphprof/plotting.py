@@ -9,6 +9,7 @@ from graphprof.core.errors import check_choice, import_extra
 from graphprof.core.totals import Results
 from graphprof.render.sizes import COLUMN_IN, check_inches
 from graphprof.views import charts, roofline, stacks
+from graphprof.views.columns import listed
 from graphprof.views.grid import GROUP, METRIC_HEADINGS, Grid, Heading
 
 if TYPE_CHECKING:
@@ -101,10 +102,6 @@ def _size(options: Mapping[str, Any]) -> tuple[float, float | None, bool]:
     return options.get("width") or COLUMN_IN, options.get("height"), options.get("notes", True)
 
 
-def _listed(columns: object) -> list[object]:
-    return list(columns) if isinstance(columns, list | tuple) else [columns]
-
-
 def _axes(grid: Grid, parameters: Sequence[str], x: object, y: object) -> tuple[Heading, list[Heading]]:
     """By default x is a sweep's first parameter of numbers, and else the rows' names."""
     if not y:
@@ -112,7 +109,7 @@ def _axes(grid: Grid, parameters: Sequence[str], x: object, y: object) -> tuple[
         raise ValueError(f"say which column to plot, as y='...': {', '.join(numbers)}")
     if x is None:
         x = min(parameters, key=lambda id: charts.heading_of(grid, id).is_text, default="name")
-    return charts.heading_of(grid, x), [charts.heading_of(grid, column) for column in _listed(y)]
+    return charts.heading_of(grid, x), [charts.heading_of(grid, column) for column in listed(y)]
 
 
 def _with_direction(heading: Heading) -> Heading:
@@ -128,7 +125,7 @@ def _varied(grid: Grid, parameters: Sequence[str]) -> list[Heading]:
 def _series(grid: Grid, parameters: Sequence[str], x: Heading, by: object, is_pareto: bool) -> list[Heading]:
     """The columns that tell series apart: by default the groups, or a sweep's other parameters."""
     if by is not None:
-        return [charts.heading_of(grid, column) for column in _listed(by)]
+        return [charts.heading_of(grid, column) for column in listed(by)]
     varied = [heading for heading in _varied(grid, parameters) if heading is not x]
     if is_pareto or x.id not in parameters:  # One parameter, of numbers if possible, varies along each series.
         along = max(reversed(varied), key=lambda heading: not heading.is_text, default=None)

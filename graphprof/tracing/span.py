@@ -106,3 +106,6 @@ class Span(Struct, gc=False, eq=False):
         while span.route.site is not None:
             yield span
             span = span.parent
+
+    def root(self) -> Span:
+        return [*self.lineage()][-1]
