@@ -264,7 +264,12 @@ def test_an_exception_passes_and_leaves_nothing_behind(recorder):
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(optimes.Recorder, "start"), (explaining.Window, "end_segment"), (explaining.Explainer, "_read")],
+    [
+        (optimes._autograd, "_enable_profiler_legacy"),
+        (optimes.Recorder, "stop"),
+        (explaining.Window, "end_segment"),
+        (explaining.Explainer, "_read"),
+    ],
 )
 def test_ctrl_c_inside_graphprof_leaves_nothing_running(monkeypatch, owner, step):
     model, interval, original = nn.Linear(4, 4), sys.getswitchinterval(), getattr(owner, step)

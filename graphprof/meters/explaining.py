@@ -211,7 +211,8 @@ class Explainer:
 
     def _stop(self, window: Window) -> None:
         try:
-            window.events = window.recorder.stop()
+            events = window.recorder.stop()
+            window.events = events if window.began else list  # Ctrl-C may have cut its start short.
         except Exception as error:
             cause = f"torch's profiler failed ({type(error).__name__}: {error})"
             self._lose([segment.call for segment in window.segments], cause)
