@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
-_LISTED_CHOICES = 60
+_LISTED_CHOICES = 100  # More than there are columns.
 
 
 def unknown(kind: str, given: object, choices: Iterable[str]) -> ValueError:
