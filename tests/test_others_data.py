@@ -1,9 +1,12 @@
 """Putting a model back never takes away what belongs to the program, to its other threads or to a database."""
 
+import asyncio
 import functools
 import logging
 import sqlite3
+import sys
 import threading
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -109,7 +112,30 @@ def on_a_timer(job):
     yield lambda: (go.set(), timer.join())
 
 
+@contextmanager
+def in_uvloop(job):
+    """Its thread stays in one call of the standard library."""
+    loop, entered = pytest.importorskip("uvloop").new_event_loop(), threading.Event()
+    loop.call_soon(entered.set)
+    loop.job, thread = job, threading.Thread(target=loop.run_forever)
+    thread.start()
+    entered.wait()
+    while sys._current_frames()[thread.ident].f_code.co_name != "run":
+        time.sleep(0.001)
+
+    async def request():
+        loop.job()
+
+    try:
+        yield lambda: asyncio.run_coroutine_threadsafe(request(), loop).result()
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
 BESIDE = {
+    "uvloop": in_uvloop,
     "a server": functools.partial(in_a_server, kind=HTTPServer),
     "a thread for each request": functools.partial(in_a_server, kind=ThreadingHTTPServer),
     "a pool": queued_in_a_pool,

@@ -9,7 +9,6 @@ import logging
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -23,7 +22,9 @@ from graphprof.tracing.objects import SCALARS, state_of
 
 _MOST_REACHED = 20_000
 _THREAD_INTERNALS = ("_invoke_excepthook", "_stderr")  # In a notebook these lead to every variable, as streams do.
-_KERNEL = ("IPython", "ipykernel")  # Its objects do too, but its threads leave the variables alone.
+# The objects of a notebook's kernel and of a debugger do too, but their threads leave the variables alone.
+_TOOLS = ("IPython", "ipykernel", "debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle")
+_DEAD_ENDS = (io.IOBase, logging.Logger, FrameType, contextvars.Context)
 
 
 class Reach:
@@ -63,8 +64,7 @@ class OtherThreads:
 
     def __init__(self) -> None:
         self._before = other_frames()
-        doubtful = {at for at, frame in self._before.items() if not _is_standard(frame)}
-        self._times = {thread: _time_run(thread) for thread in threading.enumerate() if thread.ident in doubtful}
+        self._times = {thread: _time_run(thread) for thread in threading.enumerate() if thread.ident in self._before}
         self._reach: dict[int, Reach] = {}
 
     def note_reach(self) -> None:
@@ -76,9 +76,11 @@ class OtherThreads:
         ids = set(map(id, things))
         return any(not ids.isdisjoint(reach.found) for reach in self._reach.values())
 
+    def _idle(self) -> set[int | None]:
+        return {thread.ident for thread, before in self._times.items() if _time_run(thread) == before}
+
     def _active(self) -> list[tuple[int, FrameType]]:
-        now = other_frames()
-        idle = {thread.ident for thread, before in self._times.items() if _time_run(thread) == before}
+        now, idle = other_frames(), self._idle()
         return [
             (thread, frame)
             for thread, before in self._before.items()
@@ -105,9 +107,10 @@ class OtherThreads:
         threads = {thread for thread, _ in active}
         if threading.main_thread().ident in threads or (not active and any(_is_the_programs(*s) for s in started)):
             return Reach(is_endless=True)
-        # A pool's worker comes back to the same call after each job.
-        threads |= {thread for thread, top in self._before.items() if _module(top) == ThreadPoolExecutor.__module__}
-        reaches = [_reach_of([top for _, top in active + started]), *(self._reach[thread] for thread in threads)]
+        # A pool's worker comes back to the same call after each job, and uvloop never leaves its own.
+        threads |= self._before.keys() - self._idle()
+        tops = [*(self._before[thread] for thread in threads), *(top for _, top in active + started)]
+        reaches = [_reach_of(tops), *(self._reach[thread] for thread in threads)]
         return Reach(chain(*(one.found for one in reaches)), is_endless=any(one.is_endless for one in reaches))
 
 
@@ -136,13 +139,16 @@ def _reachable(things: list[object]) -> Reach:
 def _parts(thing: Any) -> Iterable[object]:
     """What code that holds it can get at. A library's own variables are taken to hold nothing of the program's."""
     cls = type(thing)
+    if cls in (dict, list, tuple):
+        return gc.get_referents(thing)
     if cls is FunctionType:
         named = captured(thing).values() if is_programs(thing.__module__) else ()
         return [*named, thing.__closure__]
     if issubclass(cls, ModuleType | type):
         module = state_of(thing).get("__name__") if issubclass(cls, ModuleType) else thing.__module__
         return gc.get_referents(thing) if is_programs(module) else ()
-    if issubclass(cls, threading.Thread) and package_of(cls) not in _KERNEL:
+    if package_of(cls) in _TOOLS or issubclass(cls, _DEAD_ENDS):
+        return ()
+    if issubclass(cls, threading.Thread):
         return [cls, *(value for name, value in list(vars(thing).items()) if name not in _THREAD_INTERNALS)]
-    leads_nowhere = issubclass(cls, io.IOBase | logging.Logger | FrameType | contextvars.Context)
-    return () if leads_nowhere or package_of(cls) in _KERNEL else gc.get_referents(thing)
+    return gc.get_referents(thing)
