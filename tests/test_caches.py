@@ -304,8 +304,8 @@ class Waiting(Service):
 
 
 def test_a_thread_that_cannot_reach_the_model_changes_nothing(clock):
-    service, beats = Waiting(clock, hash), []
-    with beside_a_thread(lambda: beats.append(0)) as service.let_the_thread_work:
+    service, another = Waiting(clock, hash), Waiting(clock)
+    with beside_a_thread(lambda: another.cache.clear()) as service.let_the_thread_work:
         totals = graphprof.profile(service, TEXT, clock=clock, repeats=3).totals
     assert (totals.mean_s, service.cache, service.vocabulary) == (2, {}, None)
     assert {"changing_work", "changed_model"}.isdisjoint(gap.kind for gap in totals.gaps)

@@ -19,12 +19,13 @@ from graphprof.meters.elsewhere import time_run
 from graphprof.oneshot.variables import is_programs
 from graphprof.tracing.frames import other_frames
 from graphprof.tracing.objects import SCALARS, state_of
+from graphprof.tracing.tracer import Tracer
 
 _MOST_REACHED = 20_000
 _THREAD_INTERNALS = ("_invoke_excepthook", "_stderr")  # In a notebook these lead to every variable, as streams do.
 # The objects of a notebook's kernel and of a debugger do too, but their threads leave the variables alone.
 _TOOLS = ("IPython", "ipykernel", "debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle")
-_DEAD_ENDS = (io.IOBase, logging.Logger, FrameType, contextvars.Context)
+_DEAD_ENDS = (io.IOBase, logging.Logger, FrameType, contextvars.Context, Tracer)  # Our patches lead to the last.
 
 
 class Reach:
