@@ -14,8 +14,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphprof.core.recording import Gap, Run, Timing
-from graphprof.core.waits import WAIT_TRACK
+from graphprof.core.recording import WAIT_TRACK, Gap, Run, Timing
 from graphprof.tracing.paths import PathKey, PathTable, Site
 from graphprof.tracing.span import NEW_TRACK, NO_TRACK, OPEN, Clock, Span, Track
 from graphprof.tracing.tracks import current_track
