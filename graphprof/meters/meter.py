@@ -18,6 +18,7 @@ from graphprof.meters.allocator import AllocatorPeak
 from graphprof.meters.dispatch import unwatched
 from graphprof.meters.elsewhere import OtherWorkers
 from graphprof.meters.mixtures import Choices
+from graphprof.meters.patterns import Training
 from graphprof.meters.stated import StatedCosts
 from graphprof.meters.tally import MeteredRun
 from graphprof.meters.unseen import OnExport, UnseenWork, on_exports
@@ -31,7 +32,7 @@ class Meter:
         self._lock = threading.RLock()
         self.open_blocks = 0
         self.on_commit: Callable[[MeteredRun, int, Metering], None] | None = None  # Is given each path's figures.
-        self.allocator = AllocatorPeak()
+        self.allocator, self.training = AllocatorPeak(), Training()
         self.reset()
 
     def reset(self) -> None:
@@ -45,6 +46,7 @@ class Meter:
         self.strays: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.stray_users: dict[int, int] = {}
         self.allocator.peak = None
+        self.training.reset()
         self.unfinished: set[MeteredRun] = set()  # Those with work that no ending call may commit.
         self.usage: dict[int, bool] = {}  # Whether an op has used each parameter, by id.
         self.unseen = UnseenWork(self._nodes)
@@ -107,6 +109,7 @@ class Meter:
         recording = self.stated.completed(replace(recording, nodes=nodes))
         return replace(
             recording,
+            paths=self.training.completed(recording.paths),
             weights=self.weights,
             outside_ops=tuple(sorted(self.outside_ops)),
             gaps=(*recording.gaps, *self.gaps),
