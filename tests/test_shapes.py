@@ -1,7 +1,9 @@
 """Summaries on shapes alone."""
 
+import copy
 import functools
 import logging
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -180,6 +182,9 @@ READS = {
     "mask": lambda y: len(y[y > 0]),
     "tolist": lambda y: y[0].tolist(),
     "numpy": lambda y: np.asarray(y).sum(),
+    "deep copy": lambda y: copy.deepcopy(y).sum().item(),
+    "pickle": lambda y: pickle.loads(pickle.dumps(y)).sum().item(),
+    "share_memory_": lambda y: y.share_memory_().sum().item(),
     "text": str,
     "often": lambda y: [y.add_(1).sum().item() for _ in range(6)],
     "resized": lambda y: torch.add(y, 1, out=torch.empty(0))[0].tolist(),

@@ -27,7 +27,7 @@ _SMALL_FLOATS, _SMALL_INTEGERS = 1 << 16, 1 << 22
 _MOST_READS = 3  # A model that goes on reading values is quicker without a tape.
 _STATISTICS = {"running_mean", "running_var"}  # They would be put back anyway.
 _NEED_MEMORY = ("resize_", "resize_as_", "set_")
-_EXPORTS = ("tolist", "numpy", "data_ptr", "__dlpack__", "__repr__")
+_EXPORTS = ("tolist", "numpy", "data_ptr", "__dlpack__", "__repr__", "__deepcopy__", "__reduce_ex__", "share_memory_")
 
 
 def _is_small(layout: Layout) -> bool:
