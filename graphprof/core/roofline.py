@@ -25,7 +25,7 @@ _LAYER_NS = 10_000  # About what the Python in a call of a torch module costs, o
 _FAR = 10  # An op that takes this many times what it needs is held back by something else.
 # The margin is wider for a call's fixed cost, and where the page faults of a large new result add to writing it.
 _VERY_FAR, _LARGE_BYTES = 30, 8 << 20
-_SAMPLING = 0.15  # The most of the time in Python that is put down to the sampler's interruptions.
+_SAMPLING = 0.1  # The most of the time in Python that is put down to the sampler's interruptions.
 _SAME_MACHINE = 1.5  # Two measurements of one machine's roof differ by less than this factor.
 # Products whose result is in another dtype than their arithmetic.
 _INT8 = re.compile(r"quantized[._](?!.*fp16).*|onednn\.q.*|_int_mm|bitsandbytes\.int8_.*|torchao\.int_.*")
