@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import FakeClock, Model
+from helpers import FakeClock, Model, record
 from msgspec.structs import replace
 
 import graphprof
@@ -30,6 +30,13 @@ def test_variants_have_ratios_own_columns_and_the_best_in_bold(compile_latex):
     for siunitx in (False, True):
         text, log = compile_latex(table.render("latex_booktabs", siunitx=siunitx))
         assert "against big" in " ".join(text.split()) and "Overfull" not in log
+
+
+def test_times_that_add_up_are_compared_for_one_run(clock):
+    reports = {"slow": record(Model(clock, 2), clock, runs=1), "quick": record(Model(clock, 1), clock, runs=5)}
+    table = graphprof.compare(reports, columns=["total_s", "net_s_ratio"])
+    assert (table.to_dict()["total_s"], table.to_dict()["net_s_ratio"]) == ([2, 1], [1, 0.5])
+    assert "Total per run" in str(table)
 
 
 def test_a_column_of_one_s_own_is_ranked_whatever_its_name():

@@ -19,6 +19,11 @@ from graphprof.views.variants import Variant, by_title, find, is_number, sd_id
 Extra = Mapping[str, Mapping[Cell, Cell]]  # The user's own columns: by header, then by variant.
 _HEADINGS = {
     **METRIC_HEADINGS,
+    **{
+        id: METRIC_HEADINGS[id]._replace(header=f"{metric.header} per run")
+        for id, metric in METRICS.items()
+        if metric.over_runs and metric.unit == "s"
+    },
     "p50_s": METRIC_HEADINGS["p50_s"]._replace(header="Latency"),
     "speedup": Heading("speedup", "Speed-up", "x", better="higher"),
 }
