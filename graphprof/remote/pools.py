@@ -70,7 +70,7 @@ class PoolCollector(Collector):
         source = self._source(task, parcel)
         explain_children()
         if parent.run.listener:
-            self.count(source, parcel.job, parent.route, list(parent.lineage())[-1])
+            self.count(source, parcel.job, parent.route, parent.root())
             return
         # The answer has just come, so the task has just ended. It cannot have begun before it was queued.
         shift = max(now_ns - parcel.ended_ns, queue.queued_ns - parcel.began_ns)
