@@ -29,7 +29,8 @@ class Analysis(Sums):
 
     @cached_property
     def generates(self) -> bool:
-        return not {Generations()}.issuperset(part.generations for part in (*self.timings, *self.meterings))
+        parts: list[Timing | Metering] = [*self.timings, *self.meterings]
+        return bool({part.generations for part in parts} - {Generations()})
 
     @cached_property
     def whole(self) -> Share:
