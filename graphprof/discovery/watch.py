@@ -144,7 +144,7 @@ class Watch:
             # The request must go on, even if another thread is changing the model or a part cannot be patched.
             with lock, suppress(RuntimeError, TypeError, ValueError):
                 if self._node_of(module) is None:  # Another thread may have been first.
-                    self._add(model, caller, frames, [*span.lineage()][-1])
+                    self._add(model, caller, frames, span.root())
         if self._node_of(module) is None:
             self._refused[id(module)] = ref(module)
             return

@@ -104,7 +104,7 @@ class _Replica(Exporter):
             span, batch = span.parent_for(site)
         if not tracer.active or (parent := running(span)) is None:
             return None
-        sender = list(parent.lineage())[-1].parent.state
+        sender = parent.root().parent.state
         flags, route = NEW_TRACK | (UNTIMED if parent.run.listener else 0), tracer.paths.route(parent.route, site, "")
         hop = Hop(route, next_id(), parent, parent.run, NO_TRACK, tracer.host(), OPEN, flags)
         tracer.log.spans.append(hop)

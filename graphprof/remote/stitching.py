@@ -113,7 +113,7 @@ class Stitcher:
     def add_from_driver(self, hop: Hop, deployment: int, is_metered: bool) -> None:
         """The hop is the span of the application's call."""
         if is_metered:
-            self._collector.add_meterings(root := list(hop.lineage())[-1], [(hop.route.path, Metering(1))])
+            self._collector.add_meterings(root := hop.root(), [(hop.route.path, Metering(1))])
             self._count((DRIVER, hop.id), deployment, hop.route, root)
         else:
             spans = self._timed((DRIVER, hop.id), deployment, hop, hop.start, hop.sent_ns or hop.end, hop.end)
