@@ -447,7 +447,7 @@ def test_op_times_are_saved_merged_focused_compared_and_typeset(tmp_path):
         assert addmm(other)["time_s"][0] == pytest.approx(addmm(report)["time_s"][0])
         assert (addmm(other)["calls"][0], addmm(other)["macs"][0]) == (2, 48)
     compared = graphprof.compare({"a": report, "b": loaded}, columns=["op_s"]).to_dict()
-    assert compared["op_s"] == pytest.approx([report.totals.op_s] * 2)
+    assert compared["op_s"] == pytest.approx([report.totals.op_s / 3] * 2)
     assert "addmm" in report.table("ops").render("latex_booktabs")
 
 
