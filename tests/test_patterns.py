@@ -117,6 +117,27 @@ def test_a_backward_pass_needs_autograd():
     assert kinds(graphprof.summary(forces, x)) == []
 
 
+@pytest.mark.parametrize("steps", [True, False], ids=["optimizer", "accumulation"])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_backward_pass_outside_the_block_is_training_too(trains, steps):
+    model, x = net(nn.Dropout()), torch.randn(4, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def train(out):
+        out.sum().backward()
+        if steps:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    train(model(x))
+    with graphprof.Profiler(model) as profiler:
+        with profiler.metering():
+            out = model(x)
+        if trains:
+            train(out)
+    assert len(kinds(profiler.report())) == (0 if trains else 2)
+
+
 class Masked(nn.Linear):
     def forward(self, x, attention_mask=None):
         return super().forward(x)

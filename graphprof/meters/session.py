@@ -15,7 +15,7 @@ from graphprof.meters.backward import GraphOwners, in_backward
 from graphprof.meters.dispatch import Op, is_watched, unwatched
 from graphprof.meters.meter import Meter
 from graphprof.meters.mixtures import CHOOSING_OPS
-from graphprof.meters.patterns import PatternMeter, Training
+from graphprof.meters.patterns import PatternMeter
 from graphprof.meters.tally import MeteredCall, MeteredRun, OpTally, Tally
 from graphprof.meters.values import Scanner
 from graphprof.meters.watches import Watches
@@ -38,7 +38,7 @@ class Session:
         # Spans refer to this session, and the collector cannot see a cycle through a span.
         self._on_stray = WeakMethod(on_stray) if on_stray else lambda: None
         self._scan = Scanner(scan_budget) if scan_budget else None
-        self._owners, self._patterns = GraphOwners(), PatternMeter(Training())
+        self._owners, self._patterns = GraphOwners(), PatternMeter(meter.training)
 
     def enter_thread(self) -> None:
         self._watches.enter(self._on_op, self._is_metered)
