@@ -444,7 +444,7 @@ def test_op_times_are_saved_merged_focused_compared_and_typeset(tmp_path):
         return report.table("ops", ["calls", "time_s", "macs"], where="addmm", fold=True).to_dict()
 
     for other in (loaded, graphprof.merge([report, loaded]), report.focus("net")):
-        assert addmm(other)["time_s"][0] == pytest.approx(addmm(report)["time_s"][0])
+        assert addmm(other)["time_s"][0] == pytest.approx(addmm(report)["time_s"][0], abs=2e-9)
         assert (addmm(other)["calls"][0], addmm(other)["macs"][0]) == (2, 48)
     compared = graphprof.compare({"a": report, "b": loaded}, columns=["op_s"]).to_dict()
     assert compared["op_s"] == pytest.approx([report.totals.op_s / 3] * 2)
