@@ -19,7 +19,7 @@ from graphprof.patching.process import Shared, Undo, when_imported
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
-_push, _pop = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
+push_mode, pop_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
 
 
 def _key_set(names: str) -> torch.DispatchKeySet:
@@ -116,6 +116,10 @@ _OPS: dict[int, Op] = {}  # By id, as an overload hashes in Python. The Op keeps
 before_write: list[Callable[[Any], None]] = []  # Each is given every argument that a watched op is about to change.
 
 
+def op_of(func: Any) -> Op:
+    return _OPS.get(id(func)) or _OPS.setdefault(id(func), Op(func))
+
+
 def _refresh_rules() -> None:
     for op in list(_OPS.values()):
         op._find_rule()
@@ -128,7 +132,7 @@ def _is_faking() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
-class _Watcher(TorchDispatchMode):
+class Watcher(TorchDispatchMode):
     """Pushed on the thread's stack directly, because `with mode:` saves and restores process globals."""
 
     supports_higher_order_operators = True
@@ -152,7 +156,7 @@ class _Watcher(TorchDispatchMode):
         return None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = _OPS.get(id(func)) or _OPS.setdefault(id(func), Op(func))
+        op = _OPS.get(id(func)) or op_of(func)  # This saves a call for each op.
         kwargs = kwargs or {}
         if types:
             if _is_faking() and not self.began_faking:
@@ -186,25 +190,25 @@ class _Watcher(TorchDispatchMode):
     def _decompose(self, func: Any, excluded: torch.DispatchKeySet, args: Any, kwargs: Any) -> Any:
         """Run the C++ kernel that autograd would have run; `func.decompose` prefers Python look-alikes."""
         enclosing, self.enclosing_keys = self.enclosing_keys, excluded
-        _push(self)
+        push_mode(self)
         try:
             with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
                 return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
         finally:
-            _pop(None)
+            pop_mode(None)
             self.enclosing_keys = enclosing
 
     def _watched(self, body: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        _push(self)
+        push_mode(self)
         try:
             return body(*args, **kwargs)
         finally:
-            _pop(None)
+            pop_mode(None)
 
 
 def _take_modes() -> list[TorchDispatchMode]:
     """Empty this thread's mode stack; the bottom comes first."""
-    return [_pop(None) for _ in range(_C._len_torch_dispatch_stack())][::-1]
+    return [pop_mode(None) for _ in range(_C._len_torch_dispatch_stack())][::-1]
 
 
 class _ThreadStance:
@@ -244,7 +248,7 @@ def _apply_settings(fuses: bool, has_backward_threads: bool) -> None:
 @contextmanager
 def watch_ops(on_op: OnOp) -> Iterator[None]:
     """Call `on_op(op, args, kwargs, out)` after each leaf op that this thread executes."""
-    watcher, thread = _Watcher(on_op), threading.get_ident()
+    watcher, thread = Watcher(on_op), threading.get_ident()
     # TorchScript fuses ops after a few runs, and autograd runs a device's backward pass on a thread that is in no
     # call. The thread's last watch restores both settings, since its asyncio tasks may leave theirs in any order.
     if thread not in _watched_threads:
@@ -252,13 +256,13 @@ def watch_ops(on_op: OnOp) -> Iterator[None]:
         _apply_settings(False, False)
     release = _eager_when_watched.use()
     _watched_threads.append(thread)
-    _push(watcher)
+    push_mode(watcher)
     try:
         yield
     finally:
         for mode in _take_modes():
             if mode is not watcher:
-                _push(mode)
+                push_mode(mode)
         _watched_threads.remove(thread)
         release()
         if thread not in _watched_threads:
@@ -267,7 +271,7 @@ def watch_ops(on_op: OnOp) -> Iterator[None]:
 
 def is_watched() -> bool:
     """It is not inside an op, nor inside `unwatched`."""
-    return any(type(_C._get_dispatch_stack_at(at)) is _Watcher for at in range(_C._len_torch_dispatch_stack()))
+    return any(type(_C._get_dispatch_stack_at(at)) is Watcher for at in range(_C._len_torch_dispatch_stack()))
 
 
 @contextmanager
@@ -275,11 +279,11 @@ def unwatched() -> Iterator[None]:
     """Hide the ops inside from every watch on this thread."""
     modes = _take_modes()
     for mode in modes:
-        if kept := mode.when_unwatched() if isinstance(mode, _Watcher) else mode:
-            _push(kept)
+        if kept := mode.when_unwatched() if isinstance(mode, Watcher) else mode:
+            push_mode(kept)
     try:
         yield
     finally:
         _take_modes()
         for mode in modes:
-            _push(mode)
+            push_mode(mode)

@@ -27,13 +27,13 @@ from graphprof.core.recording import Sample
 from graphprof.meters.frames import Place, Places, running_stack, suspended_stack
 from graphprof.meters.processor import ThreadState
 from graphprof.patching.process import Shared, Undo
+from graphprof.tracing.frames import other_frames
 from graphprof.tracing.span import ASYNC, OPEN, Span
 
 INTERVAL_S = 0.003
 _LEAST_REST_S = 0.0002
 _SWITCH_INTERVAL_S = 0.00005
 _INTERVAL_PER_CALL_S = 0.0002  # A sample takes longer with each open call, and so is taken less often.
-_MAY_DEADLOCK = (3, 11) <= sys.version_info < (3, 11, 9)  # If the collector runs inside `sys._current_frames`.
 
 
 def _shorten_switch_interval() -> list[Undo]:
@@ -45,18 +45,6 @@ def _shorten_switch_interval() -> list[Undo]:
 
 
 _short_switch_interval = Shared(_shorten_switch_interval)
-
-
-def _current_frames() -> dict[int, FrameType]:
-    if pauses := _MAY_DEADLOCK and gc.isenabled():
-        gc.disable()
-    try:
-        frames = sys._current_frames()
-    finally:
-        if pauses:
-            gc.enable()
-    del frames[threading.get_ident()]  # It would hold itself, and so every other thread's variables.
-    return frames
 
 
 class _Thread:
@@ -191,7 +179,7 @@ class Sampler:
         if not self._open:
             return calls
         threads = [(ident, thread, thread.span) for ident, thread in self._threads.copy().items()]
-        frames, innermost = _current_frames(), self._open.copy()
+        frames, innermost = other_frames(), self._open.copy()
         for call in list(innermost.values()):
             innermost.pop(call.span.parent.id, None)
 

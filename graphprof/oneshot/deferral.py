@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphprof.meters.dispatch import _OPS, Op, _pop, _push, _Watcher
+from graphprof.meters.dispatch import Op, Watcher, op_of, pop_mode, push_mode
 from graphprof.oneshot.inference import Inference, Result, is_plain
 from graphprof.oneshot.tape import Layout, Tape, leaves, map_leaves
 from graphprof.patching.process import Shared, patch_everywhere
@@ -40,7 +40,7 @@ def _leaves_values(op: Op, func: Any, args: Any) -> bool:
     return is_view or op.name == "lift_fresh" or (op._composite and op._decomposes(args))
 
 
-class _Reading(_Watcher):
+class _Reading(Watcher):
     """For graphprof's own ops, as when it counts a mask's padding or copies a weight. None of them is put off."""
 
     def __init__(self, tape: Tape) -> None:
@@ -51,7 +51,7 @@ class _Reading(_Watcher):
         return _Reading(self._tape)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = _OPS.get(id(func)) or _OPS.setdefault(id(func), Op(func))
+        op = op_of(func)
         if types or op.operands is None or not _leaves_values(op, func, args):
             with torch._C.DisableTorchFunction():
                 if (out := self._before(op, func, types, args, kwargs or {})) is not NotImplemented:
@@ -167,6 +167,6 @@ def deferring(tape: Tape) -> Iterator[None]:
         stack.callback(_patches.use())
         stack.callback(setattr, _active, "mode", getattr(_active, "mode", None))
         _active.mode = mode
-        _push(mode)
-        stack.callback(_pop, None)
+        push_mode(mode)
+        stack.callback(pop_mode, None)
         yield
