@@ -6,7 +6,7 @@ from torch import nn
 
 import graphprof
 from graphprof.core.roofline import Roofs
-from graphprof.meters import roofs
+from graphprof.meters.explain import roofs
 
 
 class Products(nn.Module):

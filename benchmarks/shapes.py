@@ -14,7 +14,7 @@ from models import with_flop_counter, with_torchinfo
 from timing import in_a_new_process, seconds, show
 
 import graphprof
-from graphprof.oneshot.tape import Tape
+from graphprof.oneshot.shapes.tape import Tape
 
 MOST_PARAMS = 150_000_000  # Of a shrunk architecture.
 

@@ -29,8 +29,8 @@ _HOMES = {
     "register_stream": "discovery.adapters",
     "Usage": "patching.usage",
     "generating": "patching.generation",
-    "register_rule": "meters.rules",
-    "OpCost": "meters.rules",
+    "register_rule": "meters.costs.rules",
+    "OpCost": "meters.costs.rules",
 }
 __all__ = [
     "Call",
@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from graphprof.discovery.adapters import register_adapter, register_stream
     from graphprof.discovery.costs import Call, OpInfo, WeightInfo
     from graphprof.distributed import gather
-    from graphprof.meters.rules import OpCost, register_rule
+    from graphprof.meters.costs.rules import OpCost, register_rule
     from graphprof.oneshot import explain, profile, summary
     from graphprof.patching.generation import generating
     from graphprof.patching.usage import Usage

@@ -22,7 +22,7 @@ from graphprof.tracing.phases import with_phases
 from graphprof.tracing.timeline import timelines_of
 
 if TYPE_CHECKING:
-    from graphprof.meters.explanations import Explanations
+    from graphprof.meters.explain.explanations import Explanations
     from graphprof.meters.meter import Meter
 
 
@@ -67,7 +67,7 @@ class Attachment(Instrumentation):
                 self._weigh_if_metering()
 
     def explaining(self, roofs: object = None) -> AbstractContextManager[None]:
-        from graphprof.meters.explanations import Explanations
+        from graphprof.meters.explain.explanations import Explanations
 
         with lock:
             self._explanations = self._explanations or Explanations(self.tracer, self._find_gpus)
@@ -108,7 +108,7 @@ class Attachment(Instrumentation):
         """The part of a recording that needs the live models."""
         nodes, optimizer_bytes = describe_nodes(self.catalog.nodes[:], self.catalog.roots), None
         if self._options.optimizer is not None:
-            from graphprof.meters import weights
+            from graphprof.meters.weights import census as weights
 
             optimizer_bytes = weights.optimizer_bytes(self._options.optimizer)
         return Recording(

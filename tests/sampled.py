@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from graphprof.meters.sampler import Sampler
+from graphprof.meters.explain.sampler import Sampler
 
 SAMPLE_NS = 1000
 _PATIENCE = 20_000  # Samples of any kind, after which a test goes on and fails.

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 import graphprof
 from graphprof.core.recording import Explanation, Sample
-from graphprof.meters import blocked
-from graphprof.meters.division import Call, Costs, PathSum, Segment, add_segments
-from graphprof.meters.optimes import COMPILED, Event, executed_ops, with_kernels
+from graphprof.meters.explain import blocked
+from graphprof.meters.explain.division import Call, Costs, PathSum, Segment, add_segments
+from graphprof.meters.explain.optimes import COMPILED, Event, executed_ops, with_kernels
 
 MS = 1_000_000
 FREE = Costs()

@@ -20,7 +20,8 @@ from helpers import Model, column
 from torch import nn
 
 import graphprof
-from graphprof.meters import explaining, optimes
+from graphprof.meters.explain import explainer as explaining
+from graphprof.meters.explain import optimes
 
 X = torch.ones(2, 4)
 NAP_S = 0.03

@@ -15,8 +15,8 @@ from torch.ao import quantization
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
+from graphprof.meters.costs.rules import OpCost, find, register_rule
 from graphprof.meters.dispatch import unwatched, watch_ops
-from graphprof.meters.rules import OpCost, find, register_rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 aten = torch.ops.aten

@@ -11,8 +11,8 @@ from test_op_counts import KV, Q, aten, count, meta, sdpa
 from torch import nn, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from graphprof.meters import rules
-from graphprof.meters.kernels import never_reaches_a_rule
+from graphprof.meters.costs import rules
+from graphprof.meters.costs.kernels import never_reaches_a_rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 

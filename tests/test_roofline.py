@@ -11,8 +11,8 @@ from torch import nn
 import graphprof
 from graphprof.core.recording import Explanation, Metering, Node, OpCount, OpTime, Path, Recording, Roof, Timing
 from graphprof.core.roofline import Roofs, dtype_of, split_ops, split_path
-from graphprof.meters import roofs
 from graphprof.meters.dispatch import watch_ops
+from graphprof.meters.explain import roofs
 
 MS = 1_000_000
 ROOF = Roof("cpu", "float32", 1, macs_per_s=50e9, bytes_per_s=10e9)

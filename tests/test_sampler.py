@@ -21,8 +21,8 @@ import torch
 from sampled import Enough, Stage, block, counted_samples, repeat, spin  # noqa: F401
 
 import graphprof
-from graphprof.meters import frames
-from graphprof.meters.sampler import Sampler
+from graphprof.meters.explain import frames
+from graphprof.meters.explain.sampler import Sampler
 
 HERE = "test_sampler.py"
 pytestmark = pytest.mark.usefixtures("counted_samples")

@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn import functional
 
 import graphprof
-from graphprof.oneshot import deferral, shapes, tape
+from graphprof.oneshot.shapes import choice as shapes
+from graphprof.oneshot.shapes import deferral, tape
 
 pytestmark = pytest.mark.skipif(not tape.IS_SUPPORTED, reason="this torch has no storage without memory")
 WIDE = (300, 256)  # More elements than are computed at once.

@@ -22,7 +22,7 @@ from helpers import Model, column
 from torch import nn
 
 import graphprof
-from graphprof.oneshot.saved import SavedTensor
+from graphprof.oneshot.state.saved import SavedTensor
 
 X = torch.ones(2, 4)
 doors = pytest.mark.parametrize(

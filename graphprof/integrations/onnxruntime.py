@@ -13,7 +13,7 @@ from graphprof.core.errors import import_extra
 from graphprof.core.recording import Gap
 from graphprof.discovery.adapters import register_adapter
 from graphprof.discovery.costs import Call, OpInfo, WeightInfo
-from graphprof.meters.onnx_feeds import RUN_METHODS, feed_of, plain_feed
+from graphprof.meters.onnx.feeds import RUN_METHODS, feed_of, plain_feed
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -48,7 +48,8 @@ def _weights(session: Any) -> Iterator[WeightInfo | Gap]:
     if gap := _unreadable(session):
         yield gap
         return
-    from graphprof.meters import onnx_graph, onnx_weights
+    from graphprof.meters.onnx import graph as onnx_graph
+    from graphprof.meters.onnx import weights as onnx_weights
 
     yield from onnx_weights.weights_of(onnx_graph.load(session._model_path or session._model_bytes).graph)
 
@@ -59,7 +60,8 @@ class _TracedCopy:
     def __init__(self, session: Any) -> None:
         import onnxruntime as ort
 
-        from graphprof.meters import onnx_graph, onnx_trace
+        from graphprof.meters.onnx import graph as onnx_graph
+        from graphprof.meters.onnx import trace as onnx_trace
 
         source = session._model_path or session._model_bytes
         types = onnx_graph.element_types(onnx_graph.load(source))

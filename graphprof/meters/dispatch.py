@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphprof.meters import rules, traffic
-from graphprof.meters.kernels import composite_exceptions, has_kernel
+from graphprof.meters.costs import rules, traffic
+from graphprof.meters.costs.kernels import composite_exceptions, has_kernel
 from graphprof.patching.process import Shared, Undo, when_imported
 
 _C: Any = torch._C

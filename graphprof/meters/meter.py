@@ -17,12 +17,12 @@ from graphprof.discovery.nodes import Found
 from graphprof.meters.allocator import AllocatorPeak
 from graphprof.meters.dispatch import unwatched
 from graphprof.meters.elsewhere import OtherWorkers
-from graphprof.meters.mixtures import Choices
 from graphprof.meters.patterns import Training
 from graphprof.meters.stated import StatedCosts
 from graphprof.meters.tally import MeteredRun
 from graphprof.meters.unseen import OnExport, UnseenWork, on_exports
-from graphprof.meters.weights import census, weight_ids
+from graphprof.meters.weights.census import census, weight_ids
+from graphprof.meters.weights.mixtures import Choices
 from graphprof.tracing.paths import PathTable
 
 

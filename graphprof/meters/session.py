@@ -14,12 +14,12 @@ from torch.nn import Parameter
 from graphprof.meters.backward import GraphOwners, in_backward
 from graphprof.meters.dispatch import Op, is_watched, unwatched
 from graphprof.meters.meter import Meter
-from graphprof.meters.mixtures import CHOOSING_OPS
 from graphprof.meters.patterns import PatternMeter
 from graphprof.meters.tally import MeteredCall, MeteredRun, OpTally, Tally
 from graphprof.meters.values import Scanner
 from graphprof.meters.watches import Watches
-from graphprof.meters.weights import is_making_a_lazy_weight
+from graphprof.meters.weights.census import is_making_a_lazy_weight
+from graphprof.meters.weights.mixtures import CHOOSING_OPS
 from graphprof.tracing.shapes import arrays_in, describe_arguments, describe_array
 from graphprof.tracing.span import FAILED, FIRST_ITEM, RESUMED, ROOT, SUSPENDED, Span
 

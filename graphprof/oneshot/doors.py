@@ -21,8 +21,8 @@ from graphprof.oneshot.guess import guess_shape, make_up, wanted_inputs
 from graphprof.oneshot.inputs import Arguments, arguments_of, items_of
 from graphprof.oneshot.latency import Schedule
 from graphprof.oneshot.runs import record_runs
-from graphprof.oneshot.shapes import ShapesAlone
-from graphprof.oneshot.state import Keeper
+from graphprof.oneshot.shapes.choice import ShapesAlone
+from graphprof.oneshot.state.keeper import Keeper
 from graphprof.oneshot.stated import Wanted
 from graphprof.oneshot.subject import modules_in, needs_arguments, subject_of
 from graphprof.oneshot.work import models_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from graphprof.meters.roofs import checked_roofs
+from graphprof.meters.explain.roofs import checked_roofs
 from graphprof.oneshot.doors import measure, scheduled
 from graphprof.report import Report
 

@@ -21,7 +21,7 @@ from graphprof.core.recording import Gap, Recording
 from graphprof.discovery.devices import device_of
 from graphprof.discovery.nodes import Found
 from graphprof.meters.dispatch import unwatched
-from graphprof.oneshot.saved import is_dense
+from graphprof.oneshot.state.saved import is_dense
 
 META, _CPU = torch.device("meta"), torch.device("cpu")
 _MOST_KNOWN_BYTES = 1 << 25

@@ -15,7 +15,7 @@ from graphprof.oneshot.latency import Schedule, Workload, time_runs
 from graphprof.oneshot.meta import META, is_on_meta, running_on_meta, unfused_kernels
 from graphprof.oneshot.placement import device_waiter, input_device
 from graphprof.oneshot.runner import Runner
-from graphprof.oneshot.state import Keeper
+from graphprof.oneshot.state.keeper import Keeper
 from graphprof.oneshot.subject import Subject, callable_of, lengths_in, method_name
 from graphprof.oneshot.work import MeteredRuns
 

@@ -20,11 +20,11 @@ from graphprof.discovery.adapters import ENTRIES
 from graphprof.discovery.nodes import Found
 from graphprof.discovery.places import owner_of
 from graphprof.meters.tally import MeteredCall
-from graphprof.oneshot.caches import CacheKeys, with_items
 from graphprof.oneshot.inputs import Arguments
-from graphprof.oneshot.randomness import SavedGenerator
-from graphprof.oneshot.saved import Saved, SavedAttributes, SavedTensor, restore_all
-from graphprof.oneshot.state import Keeper
+from graphprof.oneshot.state.caches import CacheKeys, with_items
+from graphprof.oneshot.state.keeper import Keeper
+from graphprof.oneshot.state.randomness import SavedGenerator
+from graphprof.oneshot.state.saved import Saved, SavedAttributes, SavedTensor, restore_all
 from graphprof.patching.registrations import when_weights_are_made
 
 Meterings = dict[int, Metering]  # By path.

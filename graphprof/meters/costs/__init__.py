@@ -1,0 +1,1 @@
+"""What each of torch's ops costs, in arithmetic and in moved bytes."""

@@ -1,0 +1,1 @@
+"""Counting the weights and ops of an ONNX graph."""

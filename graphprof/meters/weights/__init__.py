@@ -1,0 +1,1 @@
+"""Counting parameters and buffers, however they are tied, packed or sharded."""

@@ -1,0 +1,1 @@
+"""Running a model on shapes alone, without the arithmetic whose result nothing reads."""

@@ -1,0 +1,1 @@
+"""Putting back what the runs of `summary` and `profile` change."""
