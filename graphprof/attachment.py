@@ -108,9 +108,9 @@ class Attachment(Instrumentation):
         """The part of a recording that needs the live models."""
         nodes, optimizer_bytes = describe_nodes(self.catalog.nodes[:], self.catalog.roots), None
         if self._options.optimizer is not None:
-            from graphprof.meters.weights import census as weights
+            from graphprof.meters.weights import census
 
-            optimizer_bytes = weights.optimizer_bytes(self._options.optimizer)
+            optimizer_bytes = census.optimizer_bytes(self._options.optimizer)
         return Recording(
             nodes,
             tuple(self.catalog.roots),

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,6 @@ from graphprof.core.recording import Gap
 from graphprof.discovery.adapters import register_adapter
 from graphprof.discovery.costs import Call, OpInfo, WeightInfo
 from graphprof.meters.onnx.feeds import RUN_METHODS, feed_of, plain_feed
-
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def _unknown(reason: str) -> Gap:
@@ -48,63 +45,28 @@ def _weights(session: Any) -> Iterator[WeightInfo | Gap]:
     if gap := _unreadable(session):
         yield gap
         return
-    from graphprof.meters.onnx import graph as onnx_graph
-    from graphprof.meters.onnx import weights as onnx_weights
+    from graphprof.meters.onnx.graph import load
+    from graphprof.meters.onnx.weights import weights_of
 
-    yield from onnx_weights.weights_of(onnx_graph.load(session._model_path or session._model_bytes).graph)
+    yield from weights_of(load(session._model_path or session._model_bytes).graph)
 
 
-class _TracedCopy:
-    """A second session, on the CPU, whose graph also gives the shapes that ran. The user's session is never changed."""
+def _traced_copy(session: Any) -> Any:
+    """Or the gap that says why there is none."""
+    if gap := _unreadable(session):
+        return gap
+    from graphprof.meters.onnx.session import TracedCopy
 
-    def __init__(self, session: Any) -> None:
-        import onnxruntime as ort
-
-        from graphprof.meters.onnx import graph as onnx_graph
-        from graphprof.meters.onnx import trace as onnx_trace
-
-        source = session._model_path or session._model_bytes
-        types = onnx_graph.element_types(onnx_graph.load(source))
-        model = onnx_graph.load(source)
-        self.trace = onnx_trace.Trace(model, types)
-        options = session._sess.session_options  # A new copy each time, with any initializers that the user added.
-        options.optimized_model_filepath, options.enable_profiling, options.log_severity_level = "", False, 4
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # Shapes first, so that their tensors are freed.
-        options.enable_cpu_mem_arena = False
-        if session._model_path:
-            folder = onnx_graph.relocate_external_data(model, os.path.dirname(os.path.abspath(source)))
-            options.add_session_config_entry(_DATA_FOLDER, folder)
-        choices = [options]
-        # Only the user's own options have their custom ops. They serve if they make the session write no file.
-        if (own := session._sess_options_initial) and not (own.optimized_model_filepath or own.enable_profiling):
-            choices.append(own)
-        self.session = None
-        for choice in choices:
-            with suppress(Exception):  # ONNX Runtime's errors have no common base.
-                self.session = ort.InferenceSession(
-                    model.SerializeToString(), choice, ["CPUExecutionProvider"], enable_fallback=False
-                )
-                break
-
-    def run(self, names: list[str], feed: Mapping[str, object]) -> list[Any] | None:
-        """The trace, and then the outputs. None if the CPU cannot run the graph."""
-        import onnxruntime as ort
-
-        quiet = ort.RunOptions()
-        quiet.log_severity_level = 4
-        with suppress(Exception):  # Through the class, or the copy would be found as a model that runs.
-            return self.session and ort.InferenceSession.run(self.session, [self.trace.output, *names], feed, quiet)
-        return None
+    return TracedCopy(session)
 
 
 def _ops(call: Call) -> Iterator[OpInfo | Gap]:
     if call.method == "run_async":
         text = "run_async returns before its work is done, so the session's time is only that of handing the work over."
         yield Gap("onnx", "", text, ("time",))
-    if _TracedCopy not in call.cache:
-        call.cache[_TracedCopy] = _unreadable(call.model) or _TracedCopy(call.model)
-    if isinstance(copy := call.cache[_TracedCopy], Gap):
+    if _traced_copy not in call.cache:
+        call.cache[_traced_copy] = _traced_copy(call.model)
+    if isinstance(copy := call.cache[_traced_copy], Gap):
         yield copy
     elif call.method not in RUN_METHODS:
         yield _unknown(

@@ -6,7 +6,6 @@ no patch, so `Language` is made to call them through proxies. No other code sees
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +19,7 @@ from thinc.api import Model
 from graphprof.discovery.adapters import register_adapter
 from graphprof.discovery.costs import WeightInfo
 from graphprof.patching.process import MISSING, Shared, Undo, restore
-from graphprof.tracing.objects import is_mutable_class, ref
+from graphprof.tracing.objects import is_mutable_class, pickled_as, ref
 
 _RUNNERS = frozenset(method.__code__ for method in (Language.__call__, Language.pipe, Language.make_doc))
 
@@ -40,7 +39,7 @@ class _Proxy:
         return getattr(self.component, name)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return operator.getitem, ([self.component], 0)
+        return pickled_as(self.component)
 
 
 class _BatchingProxy(_Proxy):

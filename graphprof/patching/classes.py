@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
@@ -11,7 +10,7 @@ from typing import Any
 from graphprof.patching.compilers import has_checked_parts, is_being_compiled, never_compile, traceable_binding
 from graphprof.patching.process import MISSING, restore
 from graphprof.patching.stack import Stack
-from graphprof.tracing.objects import Function, is_mutable_class, ref
+from graphprof.tracing.objects import Function, is_mutable_class, pickled_as, ref
 from graphprof.tracing.torchstate import compiling_test
 
 
@@ -41,7 +40,7 @@ class _Descriptor:
     def __reduce__(self) -> tuple[object, ...]:
         # cloudpickle copies a script's classes member by member, to processes that have no profiler.
         inherited = (vars(base)[self.name] for base in self.cls.__mro__[1:] if self.name in vars(base))
-        return operator.getitem, ([next(inherited, None) if self.original is MISSING else self.original], 0)
+        return pickled_as(next(inherited, None) if self.original is MISSING else self.original)
 
 
 class _CallDescriptor(_Descriptor):

@@ -11,7 +11,7 @@ from typing import Any
 
 from graphprof.patching.disguise import unwrapped
 from graphprof.patching.stack import Stack
-from graphprof.tracing.objects import Function, Ref, builtin_base, state_of
+from graphprof.tracing.objects import Function, Ref, builtin_base, pickled_as, state_of
 
 
 class StandInStack(Stack):
@@ -79,7 +79,7 @@ class StandIn:
         return repr(self._stack.original)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return operator.getitem, ([self._stack.original], 0)
+        return pickled_as(self._stack.original)
 
 
 def original_of(thing: Any) -> Any:

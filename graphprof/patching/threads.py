@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import operator
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from graphprof.patching.process import Shared, Undo, patch_everywhere, when_imported
-from graphprof.tracing.objects import Function
+from graphprof.tracing.objects import Function, pickled_as
 from graphprof.tracing.span import Clock, Span
 from graphprof.tracing.tracer import Tracer, next_id
 from graphprof.tracing.tracks import Job, this_thread
@@ -54,7 +53,7 @@ class Handoff:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pool of interpreters pickles its jobs, and has no profiler on the other side."""
-        return operator.getitem, ([self._function], 0)
+        return pickled_as(self._function)
 
 
 def _start(original: Function) -> Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from graphprof.views.grid import Cell, Grid, Heading, Row
 
 Formats = str | Sequence[str] | None
 LONE_UNDERSCORE = r"(?<![^\W_])_|_(?![^\W_])"  # One between letters starts no emphasis.
+_TYPE = re.compile(r" \(\w+( x\d+)?\)(?=$|, in no run$)")
 
 
 def printable(text: str) -> str:
@@ -18,6 +20,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def without_type(label: str) -> str:
+    """A row's label, less the type in brackets. The number of repeats stays."""
+    return _TYPE.sub(lambda match: match[1] or "", label)
 
 
 def as_sheet_text(text: str) -> str:

@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from graphprof.render.cells import without_type
 from graphprof.render.latex_cells import Column
 from graphprof.views.grid import Grid, Row
 from graphprof.views.trusted import Latex
@@ -19,7 +20,6 @@ GAP_PT, INDENT_EM, ROWS_ON_A_PAGE = 6, 0.8, 48  # The gap is the least between c
 _SIZES = (("", 5.0), (r"\small", 4.63), (r"\footnotesize", 4.25))
 _WIDTHS = {**dict.fromkeys(" .,:;il[]'", 0.58), **dict.fromkeys("()frjts", 0.8), **dict.fromkeys("mw%", 1.6)}
 _TALL, _NARROWEST_NAME = 34, 20
-_TYPE = re.compile(r" \(\w+( x\d+)?\)")
 # Of the columns that nobody asked for, these give way, the least needed first.
 _SPARE = (
     *("caller", "location", "prompt_tokens", "new_tokens", "prefill_s", "decode_s"),
@@ -96,7 +96,7 @@ def _choices(columns: Sequence[Column]) -> Iterator[list[int]]:
 def _untyped(label: str) -> str:
     """Without the type in brackets, unless the name is only a number."""
     is_kept = isinstance(label, Latex) or label[:1].isdigit()
-    return label if is_kept else _TYPE.sub(lambda match: match[1] or "", label)
+    return label if is_kept else without_type(label)
 
 
 class _Names(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
 from rich import box
@@ -11,13 +10,12 @@ from rich.console import ConsoleOptions, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from graphprof.render.cells import format_rows, header_of, printable
+from graphprof.render.cells import format_rows, header_of, printable, without_type
 from graphprof.views.grid import Grid, Row
 from graphprof.views.units import PLAIN_SIGNS, SIGNS
 
 _BOXES = {"simple": box.SIMPLE_HEAD, "rounded": box.ROUNDED, "ascii": box.ASCII, "none": None}
 _BAR_WIDTH = 6
-_TYPE = re.compile(r" \(\w+( x\d+)?\)(?=$|, in no run$)")
 _EIGHTHS = " \u258f\u258e\u258d\u258c\u258b\u258a\u2589"
 _NAME_WIDTH = 20  # Names give way down to this, before a column is dropped.
 
@@ -87,7 +85,7 @@ def draw(grid: Grid, options: ConsoleOptions) -> Iterator[RenderableType]:
 
     for name, row in zip(names, rows, strict=True):  # The type goes first, then the start of a dotted name.
         if name.cell_len > room():
-            name.plain = _TYPE.sub(lambda match: match[1] or "", name.plain)
+            name.plain = without_type(name.plain)
         guide, label = name.plain[: 2 * row.depth], name.plain[2 * row.depth :]
         if name.cell_len > room() > len(guide) + 6 and "." in label:
             name.plain = guide + ("~" if options.ascii_only else "\u2026") + label[len(guide) + 1 - room() :]

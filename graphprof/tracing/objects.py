@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import weakref
 from collections import deque
@@ -23,6 +24,11 @@ def ref(thing: object, on_death: Callable[[object], object] | None = None) -> Re
         return weakref.ref(thing, on_death)
     except TypeError:
         return lambda: thing
+
+
+def pickled_as(thing: object) -> tuple[object, ...]:
+    """A `__reduce__` value that gives `thing` back, even where graphprof is not installed."""
+    return operator.getitem, ([thing], 0)
 
 
 def class_attribute(cls: type, name: str, default: object = None) -> Any:

@@ -9,11 +9,10 @@ from graphprof.core.totals import Results
 from graphprof.core.words import counted, some
 from graphprof.views import footer
 from graphprof.views.grid import Grid, Heading
-from graphprof.views.units import SIGNS
+from graphprof.views.units import MEANINGS, SIGNS
 
 MADE_UP = "The input is made up."
 PEAK = "Peak memory leaves weights out."
-_MEANINGS = {"lower": "a lower bound", "upper": "an upper bound", "estimate": "an estimate"}
 _FULL_SQUARE = "Attention is counted in full, whatever its mask."
 _VERSIONS_IN_A_NOTE = 2
 
@@ -117,6 +116,6 @@ def caveats(grid: Grid) -> list[str]:
     """The grid's own, and those that its columns and their marks call for."""
     sentences = [*grid.caveats, *[PEAK] * shows_peak(grid.headings)]
     marks = {mark for row in (*grid.rows, *grid.totals) for mark in row.marks.values()}
-    if meanings := [f"{sign} marks {_MEANINGS[mark]}" for mark, sign in SIGNS.items() if mark in marks]:
+    if meanings := [f"{sign} marks {MEANINGS[mark]}" for mark, sign in SIGNS.items() if mark in marks]:
         sentences.append(f"The sign {', '.join(meanings)}.")
     return list(dict.fromkeys(sentences))

@@ -14,9 +14,9 @@ from graphprof.core.words import some
 from graphprof.views import captions
 from graphprof.views.grid import Cell, Grid, Heading, Row
 from graphprof.views.sweeps import OUT_OF_MEMORY, STATUS
+from graphprof.views.units import MEANINGS
 
 _NAME = Heading("name", "", "text")
-_MEANINGS = {"lower": "a lower bound", "upper": "an upper bound", "estimate": "an estimate"}
 
 
 class Reading(NamedTuple):
@@ -145,7 +145,7 @@ def _notes(grid: Grid, chart: Chart) -> list[str]:
     notes = [*grid.caveats, *([captions.PEAK] if captions.shows_peak([chart.x, chart.y]) else [])]
     known = [point for point in chart.points if point.is_known]
     marks = [(chart.x, point.x.mark) for point in known] + [(chart.y, point.y.mark) for point in known]
-    if meanings := dict.fromkeys(f"{_MEANINGS[mark]} of {heading.header}" for heading, mark in marks if mark):
+    if meanings := dict.fromkeys(f"{MEANINGS[mark]} of {heading.header}" for heading, mark in marks if mark):
         notes.append(f"A hollow point is {' or '.join(meanings)}.")
     if quoted := [point.label for point in known if point.quoted]:
         notes.append(f"Quoted, not measured: {some(quoted)}.")

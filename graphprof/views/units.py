@@ -11,6 +11,7 @@ MISSING = "-"
 # What goes before a figure that is not exact. Plain text keeps to ASCII, which any stream can take.
 PLAIN_SIGNS: dict[Mark, str] = {"": "", "lower": ">=", "upper": "<=", "estimate": "~"}
 SIGNS: dict[Mark, str] = {"": "", "lower": "\u2265", "upper": "\u2264", "estimate": "\u2248"}
+MEANINGS: dict[Mark, str] = {"lower": "a lower bound", "upper": "an upper bound", "estimate": "an estimate"}
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 SCALES = {
     "s": [(1e-9, "ns"), (1e-6, "us"), (1e-3, "ms"), (1.0, "s")],

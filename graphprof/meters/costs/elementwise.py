@@ -25,7 +25,7 @@ NORM = 5  # mean 1, variance 2, subtract, divide
 DROPOUT = 2  # mask, rescale
 
 
-def table(rows: dict[str, Formula]) -> dict[str, Formula]:
+def table(rows: dict[str, Callable[..., Cost | None]]) -> dict[str, Callable[..., Cost | None]]:
     """Spread rows keyed by several op names into one row a name."""
     return {name: formula for names, formula in rows.items() for name in names.split()}
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import log2, prod
 from typing import Any, NamedTuple
 
-from graphprof.meters.costs.elementwise import NORM, SOFTMAX, Cost
+from graphprof.meters.costs.elementwise import NORM, SOFTMAX, Cost, table
 
 Shape = Sequence[int]
 
@@ -36,10 +36,6 @@ class Step(NamedTuple):
 
 
 Formula = Callable[[Step], Cost | None]
-
-
-def _table(rows: dict[str, Formula]) -> dict[str, Formula]:
-    return {name: formula for names, formula in rows.items() for name in names.split()}
 
 
 def _per_output(flops: int, *added: int) -> Formula:
@@ -184,7 +180,7 @@ def _linear_model(s: Step) -> Cost:
 
 
 # On integers these only work out indices, which is free.
-ARITHMETIC = _table(
+ARITHMETIC = table(
     {
         """Add Sub Mul Div Pow Mod Neg Abs Sign Reciprocal Sqrt Exp Log Erf Floor Ceil Round Clip Sin Cos Tan Asin Acos
         Atan Sinh Cosh Tanh Asinh Acosh Atanh Relu LeakyRelu PRelu ThresholdedRelu Elu Celu Selu Gelu Mish Swish
@@ -198,7 +194,7 @@ ARITHMETIC = _table(
 )
 
 # Ops of ONNX Runtime's own domains have the prefix "ms." where a standard op of the same name differs.
-FORMULAS = ARITHMETIC | _table(
+FORMULAS = ARITHMETIC | table(
     {
         """MatMul MatMulInteger MatMulInteger16 QLinearMatMul FusedMatMul TransposeMatMul MatMulBnb4
         MatMulFpQ4""": _matmul(),
