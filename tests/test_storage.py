@@ -21,7 +21,7 @@ from graphprof.core.recording import Metering, Node, OpCount, Recording
 from graphprof.core.recording import Path as CallPath
 
 FIXTURES = Path(__file__).parent / "fixtures"
-FORMAT_1, FORMAT_2 = FIXTURES / "format-1.json", FIXTURES / "format-2.json"
+FORMAT_1, FORMAT_2, FORMAT_3 = (FIXTURES / f"format-{version}.json" for version in (1, 2, 3))
 
 
 def test_a_report_of_format_1_opens_whole():
@@ -44,6 +44,14 @@ def test_format_1_s_cost_of_a_call_becomes_each_path_s_overhead(tmp_path):
 def test_a_report_of_format_2_opens_whole():
     saved = json.loads(graphprof.load(FORMAT_2).render("json"))
     assert saved == {**json.loads(FORMAT_2.read_text()), "version": storage.VERSION}
+
+
+def test_a_report_of_format_3_opens_whole():
+    report = graphprof.load(FORMAT_3)
+    assert json.loads(report.render("json")) == {**json.loads(FORMAT_3.read_text()), "version": storage.VERSION}
+    totals = report.totals
+    assert (totals.prompt_tokens, totals.new_tokens, totals.prefill_macs, totals.decode_macs) == (5, 3, 40, 80)
+    assert (report.findings[0].node, report.findings[0].cause) == ("Writer", "waiting")
 
 
 def saved_fields(kind):
