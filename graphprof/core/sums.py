@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from graphprof.core.recording import NO_PARENT, Explanation, OpCount, Recording
 from graphprof.core.roofline import Roofs, Split, as_timed, moved_bytes, split_path
 from graphprof.core.runs import run_starters
 from graphprof.core.weights import WeightSums, owned_params
+
+Amount = TypeVar("Amount", int, float)
 
 
 class Cost(Struct, frozen=True, gc=False):
@@ -102,6 +105,8 @@ class Sums:
 
         self.roofs = Roofs(recording.roofs)
         self._with_unseen_kernels = {gap.node for gap in recording.gaps if gap.kind in ("mkldnn", "unseen_kernel")}
+        explained = (path for path, explanation in enumerate(self.explanations) if explanation.calls)
+        self.explained_splits = {path: self._explained_split(path) for path in explained}
         self.run_unit, self.scale = self._scales()
         self.own = [self._own_cost(index) for index in range(len(parents))]
         self.macs_below = self.call_tree.sum_below(cost.macs for cost in self.own)
@@ -114,13 +119,12 @@ class Sums:
             other_flops += op.other_flops
         timing, scale = self.timings[path], self.scale[path]
         critical_ns, run_ns = (0, 0) if path in self.apart else (timing.critical_ns, timing.net_ns)
-        parts, split = _divided(timing.net_ns, self.explanations[path]), None
-        if self.explanations[path].calls:
-            split = self.explained_split(path).scaled_to(timing.net_ns)
+        parts = _divided(timing.net_ns, self.explanations[path])
+        split = self.explained_splits[path].scaled_to(timing.net_ns) if path in self.explained_splits else None
         flops = self.flops(macs, other_flops)
         return Cost(timing.net_ns, critical_ns, macs * scale, flops * scale, 0, run_ns, *parts, split)
 
-    def explained_split(self, path: int) -> Split:
+    def _explained_split(self, path: int) -> Split:
         """The net time of the path's explained calls, by cause."""
         nodes = self.recording.nodes
         layers = (at for at in (path, *self.children[path]) if nodes[self.node_of[at]].mode)
@@ -150,7 +154,7 @@ class Sums:
                 scale[index] = unit // runs[index] if index in runs else scale[self.parent_of[index]]
         return unit, scale
 
-    def flops(self, macs: int, other_flops: int) -> int:
+    def flops(self, macs: Amount, other_flops: Amount) -> Amount:
         return self.recording.flops_per_mac * macs + other_flops
 
     def op_cost(self, op: OpCount, path: int) -> Cost:
@@ -180,6 +184,14 @@ class Sums:
         of_stages = {child for index, node in enumerate(nodes) if index not in layers for child in node.declares}
         parts = {index for index in in_modules.difference(roots, of_stages) if nodes[index].type != "stage"}
         return set(range(len(nodes))) - layers - parts
+
+    @cached_property
+    def stage_of(self) -> list[int]:
+        """For each path, its own node if that is a stage or has no caller, and else the nearest such node above it."""
+        stages: list[int] = []
+        for node, parent in zip(self.node_of, self.parent_of, strict=True):
+            stages.append(node if parent == NO_PARENT or node in self.stages else stages[parent])
+        return stages
 
     @cached_property
     def holders(self) -> set[int]:

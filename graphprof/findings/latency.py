@@ -87,7 +87,7 @@ class Latency:
         explained = (at for at, path in enumerate(self.paths) if path.explanation.calls and at not in analysis.apart)
         divided: list[dict[str, float]] = [{} for _ in self.paths]
         for at in explained:
-            split = analysis.explained_split(at)
+            split = analysis.explained_splits[at]
             divided[at] = {cause: ns for cause in (*CAUSES, NO_ROOF) if (ns := getattr(split, cause)) > 0}
         return divided
 

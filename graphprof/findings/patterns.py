@@ -123,10 +123,7 @@ def mistakes(latency: Latency) -> list[Finding]:
 def _by_stage(latency: Latency, counts: dict[int, int]) -> dict[int, dict[int, int]]:
     analysis, stages = latency.analysis, dict[int, dict[int, int]]()
     for path, count in counts.items():
-        at = path
-        while analysis.node_of[at] not in analysis.stages and analysis.parent_of[at] != NO_PARENT:
-            at = analysis.parent_of[at]
-        stages.setdefault(analysis.node_of[at], {})[path] = count
+        stages.setdefault(analysis.stage_of[path], {})[path] = count
     return stages
 
 

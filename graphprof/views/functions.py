@@ -7,7 +7,6 @@ from typing import NamedTuple
 from graphprof.core.analysis import Analysis, Value
 from graphprof.core.hotspots import HotSpot, hot_spots
 from graphprof.core.metrics import METRICS, percent
-from graphprof.core.recording import NO_PARENT
 from graphprof.core.words import counted
 from graphprof.views import budget, entries, folding
 from graphprof.views.grid import METRIC_HEADINGS, Heading
@@ -57,10 +56,8 @@ def _paths_by_owner(analysis: Analysis, layers: bool) -> dict[Owner, list[int]]:
     folded = [] if layers else entries.walk(folding.node_tree(analysis, budget.MAX_ROWS))
     repeats = (Owner(entry.name, tuple(entry.nodes)) for entry in folded if entry.is_stage and len(entry.nodes) > 1)
     together = {node: owner for owner in repeats for node in owner.nodes}
-    owners: list[int] = []
     paths: dict[Owner, list[int]] = {}
-    for path, (node, parent) in enumerate(zip(analysis.node_of, analysis.parent_of, strict=True)):
-        owners.append(at := node if layers or parent == NO_PARENT or node in analysis.stages else owners[parent])
+    for path, at in enumerate(analysis.node_of if layers else analysis.stage_of):
         if path not in analysis.apart:
             paths.setdefault(together.get(at) or Owner(analysis.recording.nodes[at].name, (at,)), []).append(path)
     return paths

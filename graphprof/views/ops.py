@@ -153,7 +153,7 @@ def _timed_ops(analysis: Analysis, fold: bool | None, max_rows: int | None) -> L
 def _times(analysis: Analysis, members: Sequence[_Timed], whole_ns: float) -> dict[str, Value]:
     """For one run."""
     ns, split = sum(op.split.ns / runs for op, runs in members), add_up([op.split for op, _ in members])
-    flops = sum(analysis.recording.flops_per_mac * op.macs + op.other_flops for op, _ in members)
+    flops = sum(analysis.flops(op.macs, op.other_flops) for op, _ in members)
     calls = sum(op.calls / runs for op, runs in members)
     return {
         "calls": round(calls) if abs(calls - round(calls)) < 1e-9 else calls,

@@ -105,7 +105,7 @@ def _short(op: str) -> str:
 
 def _spot(analysis: Analysis, label: str, ops: Sequence[OpSplit], whole_ns: float) -> Spot:
     split = add_up([op.split for op in ops])
-    flops = sum(analysis.recording.flops_per_mac * op.macs + op.other_flops for op in ops)
+    flops = sum(analysis.flops(op.macs, op.other_flops) for op in ops)
     moved = sum(op.moved_bytes or 0 for op in ops)
     return Spot(label, flops / moved, 1e9 * flops / split.ns, split.ns / whole_ns, split.bound)
 
